@@ -72,3 +72,4 @@ def run(path: str, fast: bool, prompt_tokens: int, new_tokens: int, repeats: int
     steps = [[min(step) for step in zip(*laps, strict=True)] for (_, laps), _ in rounds]
     cost = statistics.median(map(sum, steps))
     yield {"agreement steps": len(steps[0]), "agreement ms": 1000 * cost, "agreement %": 100 * cost / identical}
+    dist.destroy_process_group()

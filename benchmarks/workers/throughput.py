@@ -48,6 +48,7 @@ def run(
 
     if dist.is_initialized():
         dist.barrier()
+        dist.destroy_process_group()
 
 
 def _share(model: PreTrainedModel) -> int:
