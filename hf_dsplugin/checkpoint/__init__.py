@@ -1,0 +1,1 @@
+"""Reading a rank's slices out of a checkpoint."""

@@ -1,0 +1,128 @@
+"""The tensors in a checkpoint's files, readable a piece at a time."""
+
+import hashlib
+import json
+import math
+import mmap
+import pickle
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hf_dsplugin.errors import CheckpointError
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_SAMPLE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor, seen as a matrix: its first dimension by all the rest."""
+
+    name: str
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    source: int | Tensor  # an offset in a safetensors file, or a tensor of a PyTorch file
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def viewed_as(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Stored":
+        view = replace(self, shape=shape, dtype=dtype)
+        if view.nbytes != self.nbytes:
+            raise CheckpointError(f"{self.name} in {self.path} has {self.nbytes} bytes; the model needs {view.nbytes}.")
+        return view
+
+    def read(self, rows: range, columns: range, buffer: Tensor) -> Tensor:
+        """Fills the start of a byte buffer, and returns that as [rows, columns]."""
+        itemsize = self.dtype.itemsize
+        row_bytes, wanted = self.width * itemsize, slice(columns.start * itemsize, columns.stop * itemsize)
+        out = buffer[: len(rows) * len(columns) * itemsize].view(len(rows), -1)
+        if isinstance(self.source, Tensor):
+            out.copy_(self.source.reshape(-1).view(torch.uint8).view(-1, row_bytes)[rows.start : rows.stop, wanted])
+            return out.view(self.dtype)
+
+        start, length = self.source + rows.start * row_bytes, len(rows) * row_bytes
+        try:
+            with self.path.open("rb") as file:
+                if len(columns) == self.width:
+                    file.seek(start)
+                    if file.readinto(out.numpy()) != length:  # type: ignore[arg-type]
+                        raise OSError("the file ends early")
+                else:  # one mapping copies just our columns, where reading would take a call for each row
+                    lead = start % mmap.ALLOCATIONGRANULARITY
+                    with mmap.mmap(file.fileno(), lead + length, prot=mmap.PROT_READ, offset=start - lead) as pages:
+                        out.numpy()[:] = np.ndarray((len(rows), row_bytes), np.uint8, pages, lead)[:, wanted]
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Can't read {self.name} from {self.path}: {error}") from None
+        return out.view(self.dtype)
+
+    def read_bytes(self, span: range) -> bytes:
+        flat = self.viewed_as((self.nbytes,), torch.uint8)
+        return flat.read(span, range(1), torch.empty(len(span), dtype=torch.uint8)).numpy().tobytes()
+
+
+def list_tensors(files: Iterable[str]) -> dict[str, Stored]:
+    """Reads and validates the headers, and no weights."""
+    tensors: dict[str, Stored] = {}
+    for path in map(Path, files):
+        try:
+            found = _list_safetensors(path) if path.suffix.lower() == ".safetensors" else _list_pytorch(path)
+        except (OSError, RuntimeError, EOFError, KeyError, SafetensorError, pickle.UnpicklingError) as error:
+            raise CheckpointError(f"Can't read {path}: {error}") from None
+        tensors |= {tensor.name: tensor for tensor in found}
+    return tensors
+
+
+def _list_safetensors(path: Path) -> list[Stored]:
+    with safe_open(path, framework="np"), path.open("rb") as file:  # the library validates, but hides the offsets
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return [
+            Stored(name, path, _DTYPES[entry["dtype"]], tuple(entry["shape"]), file.tell() + entry["data_offsets"][0])
+            for name, entry in header.items()
+        ]
+
+
+def _list_pytorch(path: Path) -> list[Stored]:
+    # Only the zip format, the default since PyTorch 1.6, can be mapped. An older file is read whole.
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    tensors = {name: value.detach().contiguous() for name, value in state.items() if isinstance(value, Tensor)}
+    return [Stored(name, path, value.dtype, tuple(value.shape), value) for name, value in tensors.items()]
+
+
+def identify(tensors: Mapping[str, Stored]) -> str:
+    """A digest that is the same for copies of a checkpoint: names, shapes, and each tensor's first and last KiB."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
+        if sample := min(_SAMPLE_BYTES, tensor.nbytes):
+            digest.update(tensor.read_bytes(range(sample)))
+            digest.update(tensor.read_bytes(range(tensor.nbytes - sample, tensor.nbytes)))
+    return digest.hexdigest()[:12]

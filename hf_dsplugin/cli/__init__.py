@@ -1,0 +1,20 @@
+"""The `hf-dsplugin` command."""
+
+import sys
+
+import typer
+
+from hf_dsplugin.cli.generate import generate
+from hf_dsplugin.cli.plan import plan
+from hf_dsplugin.errors import DSPluginError
+
+app = typer.Typer(help="Sharded loading and fast generation for Transformers.", no_args_is_help=True, add_completion=False)
+app.command()(generate)
+app.command()(plan)
+
+
+def main() -> None:
+    try:
+        app()
+    except (DSPluginError, OSError, ValueError) as error:  # the last two: Transformers, on a wrong name or setting
+        sys.exit(f"Error: {error}")

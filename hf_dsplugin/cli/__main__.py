@@ -1,0 +1,3 @@
+from hf_dsplugin.cli import main
+
+main()

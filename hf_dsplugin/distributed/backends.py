@@ -1,0 +1,93 @@
+"""gloo and NCCL communicators that belong to us alone, so that one can be thrown away after a fault."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import patch_environment
+from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
+
+from hf_dsplugin.distributed.channel import Channel
+
+T = TypeVar("T")
+
+_NO_TIMEOUT = timedelta(days=20)  # the channel keeps the deadline, and names the rank
+
+
+def in_background(blocking: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's thread, this one doesn't keep the process from exiting."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(blocking())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True, name="dsplugin-background").start()
+    return result
+
+
+def _interruptibly(channel: Channel, blocking: Callable[[], T]) -> T:
+    """Runs a call that blocks in C++ on another thread, so that a fault or Ctrl-C still ends the wait."""
+    result = in_background(blocking)
+    channel.wait_until(result.done)
+    return result.result()
+
+
+class Gloo:
+    def __init__(self, channel: Channel, store: dist.Store) -> None:
+        self._channel = channel
+        rank, size = channel.ranks.index(channel.rank), len(channel.ranks)
+        self._backend: Any = _interruptibly(channel, lambda: dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT))
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._finish(self._backend.allreduce([tensor]))
+
+    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
+        self._finish(self._backend.allgather([list(gathered)], [tensor]))
+
+    def close(self) -> None:
+        self._backend = None  # its destructor closes the sockets, which ends the peers' pending work
+
+    def _finish(self, work: Any) -> None:
+        self._channel.wait_until(work.is_completed)
+        work.wait()
+
+
+class Nccl:
+    """Collectives run on the caller's stream, so a CUDA graph can capture them."""
+
+    def __init__(self, channel: Channel, store: dist.Store, device: torch.device) -> None:
+        rank, size = channel.ranks.index(channel.rank), len(channel.ranks)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _NO_TIMEOUT
+        # By default torch's watchdog kills the process when a peer closes its end.
+        with patch_environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_DUMP_ON_TIMEOUT="0"):
+            self._backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+        self._reduce: Any = dist.AllreduceOptions()
+        self._gather: Any = AllgatherOptions()
+        self._reduce.asyncOp = self._gather.asyncOp = False
+
+        def connect() -> None:
+            with torch.cuda.device(device):
+                self.all_reduce(torch.zeros(1, device=device))
+
+        _interruptibly(channel, connect)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._backend.allreduce([tensor], self._reduce)
+
+    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
+        self._backend._allgather_base(gathered.view(-1), tensor.view(-1), self._gather)
+
+    def close(self) -> None:
+        """Ends the kernels that wait for a peer. Returns only after the graphs that captured them are destroyed."""
+        with contextlib.suppress(RuntimeError):
+            self._backend.abort()

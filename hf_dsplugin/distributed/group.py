@@ -1,0 +1,144 @@
+"""A tensor-parallel group: collectives inside numbered calls, on a transport that is replaced after a fault."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hf_dsplugin.distributed.backends import Gloo, Nccl
+from hf_dsplugin.distributed.channel import Channel, Patience
+from hf_dsplugin.distributed.shared_memory import SharedMemory
+from hf_dsplugin.errors import UnsupportedError
+
+
+class Transport(Protocol):
+    def all_reduce(self, tensor: Tensor) -> None: ...
+    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None: ...
+    def close(self) -> None: ...
+
+
+class GraphOwner(Protocol):
+    def drop_graphs(self) -> None: ...
+
+
+class Group:
+    def __init__(
+        self, channel: Channel, store: dist.Store | None, device: torch.device, dp_rank: int, one_node: bool
+    ) -> None:
+        self.channel, self.device, self.dp_rank = channel, device, dp_rank
+        self.rank, self.size = channel.ranks.index(channel.rank), len(channel.ranks)
+        self.transport: Transport | None = None
+        self.graph_owners: weakref.WeakSet[GraphOwner] = weakref.WeakSet()  # their graphs capture the transport
+        self._store, self._one_node = store, one_node
+        self._collectives = 0
+        self._closing: list[threading.Thread] = []
+        self._swapping = threading.Lock()
+        if device.type == "cuda":
+            channel.on_stuck = self._close_transport
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("A model that is split across ranks can't be copied or pickled. Load it again.")
+
+    @contextlib.contextmanager
+    def call(self, timeout: float, patience: Patience = Patience.TIMEOUT) -> Iterator[None]:
+        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        with self.channel.call(timeout, patience), on_device:
+            before = self._collectives
+            try:
+                yield
+                self.settle()
+            except BaseException as error:
+                if self._collectives > before:  # one of them may wait for a rank that will never join it
+                    self.channel.fail_with(error)
+                    self.disconnect()
+                raise
+
+    def meet(self, offer: Any) -> list[Any]:
+        """Opens a call's work: swaps a JSON offer, and reconnects if any rank has lost its transport."""
+        offers, connected = zip(*self.channel.share([offer, self.transport is not None]), strict=True)
+        if self.size > 1 and not all(connected):
+            self.disconnect()
+            self.transport = self._connect()
+        return list(offers)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums a contiguous tensor in place."""
+        if self.size > 1:
+            self._run(lambda transport: transport.all_reduce(tensor))
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """[...] -> [size, ...]"""
+        if self.size == 1:
+            return tensor[None]
+        gathered = tensor.new_empty(self.size, *tensor.shape)
+        self._run(lambda transport: transport.all_gather(gathered, tensor.contiguous()))
+        return gathered
+
+    def concatenate(self, tensor: Tensor, dim: int, widths: Sequence[int]) -> Tensor:
+        """Joins the first `widths[rank]` entries of each rank's tensor along `dim`."""
+        if self.size == 1:
+            return tensor
+        if tensor.shape[dim] != max(widths):
+            shape, own = list(tensor.shape), widths[self.rank]
+            shape[dim] = max(widths)
+            padded = tensor.new_empty(shape)
+            padded.narrow(dim, 0, own).copy_(tensor.narrow(dim, 0, own))
+            tensor = padded
+        parts = self.all_gather(tensor)
+        return torch.cat([part.narrow(dim, 0, width) for part, width in zip(parts, widths, strict=True)], dim)
+
+    def count_collective(self) -> None:
+        """Comes before each collective, and before each replay of a graph that holds some."""
+        self.channel.advance()
+        self._collectives += 1
+
+    def settle(self) -> None:
+        """Waits for the device. After this, results are sound: an aborted collective leaves garbage."""
+        if self.device.type == "cuda" and self.size > 1:
+            self.wait_for(torch.cuda.current_stream().record_event())
+
+    def wait_for(self, event: torch.cuda.Event) -> None:
+        if self.size == 1:
+            event.synchronize()
+        else:
+            self.channel.wait_until(event.query)
+            self.channel.check()
+
+    def disconnect(self, wait: bool = False) -> None:
+        self._close_transport()
+        for owner in self.graph_owners:
+            owner.drop_graphs()
+        # NCCL must be done with the old communicator before it makes a new one, or the process exits.
+        while (wait or self.device.type == "cuda") and self._closing:
+            self._closing.pop().join(3)
+
+    def _close_transport(self) -> None:
+        with self._swapping:
+            transport, self.transport = self.transport, None
+            if transport is not None:
+                closing = threading.Thread(target=transport.close, daemon=True, name="dsplugin-close")
+                closing.start()
+                self._closing = [*filter(threading.Thread.is_alive, self._closing), closing]
+
+    def _connect(self) -> Transport:
+        assert self._store is not None
+        store = dist.PrefixStore(f"{self.channel.name}/{self.channel.number}", self._store)
+        if self.device.type == "cuda":
+            return Nccl(self.channel, store, self.device)
+        return (SharedMemory.open(self.channel) if self._one_node else None) or Gloo(self.channel, store)
+
+    def _run(self, collective: Callable[[Transport], None]) -> None:
+        transport = self.transport  # only a fault takes it away, and the next line raises that
+        self.count_collective()
+        assert transport is not None
+        try:
+            collective(transport)
+        except RuntimeError:
+            self.channel.explain_failure()
+            raise

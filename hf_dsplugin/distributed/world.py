@@ -1,0 +1,160 @@
+"""This process among the ranks of its job: its device, its links, and the groups that it belongs to."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from hf_dsplugin.distributed import rendezvous
+from hf_dsplugin.distributed.channel import Channel
+from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.distributed.links import Header, Link, connect_all
+from hf_dsplugin.distributed.mesh import Mesh
+
+logger = logging.getLogger("hf_dsplugin")
+
+_TICK_SECONDS = 0.25
+
+
+def _pick_device(rank: int) -> torch.device:
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes") or not torch.cuda.is_available():
+        return torch.device("cpu")
+    # A device other than 0 is the user's own choice.
+    index = torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+class World:
+    """One to a process, like the process group underneath it. Get it from `join`."""
+
+    def __init__(self, timeout: float) -> None:
+        self.rank, self.size = rendezvous.rank_and_size()
+        self.device = _pick_device(self.rank)
+        self.latest_tp_size: int | None = None
+        self.main_runs_alone = False  # inside `run_on_main`
+        self._links: dict[int, Link] = {}
+        self._channels: dict[str, Channel] = {}
+        self._groups: dict[tuple[int, ...], Group] = {}
+        self._store: dist.Store | None = None
+        self._owns_process_group = self.size > 1 and not dist.is_initialized()
+
+        host = rendezvous.host_identity()
+        on_gpu = self.device.type == "cuda"
+        ranks = [
+            {
+                "host": host,
+                "node": f"{host}/{os.environ.get('GROUP_RANK', 0)}",
+                "device": f"cuda/{torch.cuda.get_device_properties(self.device).uuid}" if on_gpu else f"cpu/{host}",
+            }
+        ]
+        if self.size > 1:
+            self._store = rendezvous.open_store(self.rank, timeout)
+            roll_call = partial(rendezvous.roll_call, self._store, rank=self.rank, size=self.size, timeout=timeout)
+            ranks = roll_call("ranks", value=ranks[0])
+            one_host = all(entry["host"] == host for entry in ranks)
+            address = "127.0.0.1" if one_host else rendezvous.reachable_address()
+            self._links = connect_all(self.rank, self.size, address, lambda v: roll_call("links", value=v), timeout)
+
+        self.nodes: list[str] = [entry["node"] for entry in ranks]
+        sharers = Counter(entry["device"] for entry in ranks)
+        self.ranks_on_device = sharers[ranks[self.rank]["device"]]
+        self.ranks_on_host = sum(entry["host"] == host for entry in ranks)
+        self.channel = self._open_channel("world", tuple(range(self.size)))
+        if on_gpu and len(sharers) < self.size:
+            self._share_gpus(len(sharers), one_host)
+        if self.size > 1:
+            self._start()
+
+    def tp_group(self, mesh: Mesh) -> Group:
+        ranks = mesh.tp_group(self.rank)
+        if ranks not in self._groups:
+            channel = self._open_channel(f"tp{len(ranks)}-{ranks[0]}", ranks)
+            one_node = len({self.nodes[rank] for rank in ranks}) == 1
+            self._groups[ranks] = Group(channel, self._store, self.device, mesh.dp_rank(self.rank), one_node)
+        return self._groups[ranks]
+
+    def groups_with(self, rank: int) -> list[Group]:
+        """The groups in use that this rank shares with another."""
+        return [group for ranks, group in self._groups.items() if rank in ranks and group.size > 1]
+
+    def _open_channel(self, name: str, ranks: tuple[int, ...]) -> Channel:
+        self._channels[name] = Channel(name, self.rank, ranks, self._links)
+        return self._channels[name]
+
+    def _share_gpus(self, gpus: int, one_host: bool) -> None:
+        # NCCL refuses two ranks on one card unless it takes them for separate hosts.
+        os.environ.setdefault("NCCL_HOSTID", f"hf-dsplugin-{self.rank}")
+        if one_host:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if self.rank == 0:
+            logger.warning(f"{self.size} ranks share {gpus} GPU{'s' * (gpus > 1)}: results are right, but slow.")
+
+    def _start(self) -> None:
+        self._silence = dict.fromkeys(self._links, 0.0)
+        self._exited: set[int] = set()
+        self._leaving = threading.Event()
+        for peer, link in self._links.items():
+            link.start(partial(self._receive, peer), partial(self._lose, peer))
+        threading.Thread(target=self._watch, daemon=True, name="dsplugin-watch").start()
+        if self._owns_process_group:  # for the user's own `dist.barrier()`; we run nothing on it
+            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
+        atexit.register(self._leave, os.getpid())
+
+    def _receive(self, peer: int, header: Header, payload: bytes) -> None:
+        self._silence[peer] = 0.0
+        if header.get("exit"):
+            self._exited.add(peer)
+        elif channel := self._channels.get(header["channel"]):
+            channel.receive(peer, header, payload)
+
+    def _lose(self, peer: int) -> None:
+        if peer in self._exited:
+            cause = f"Rank {peer} has exited. Every rank must make each call, or use plugin.run_on_main."
+        else:
+            cause = f"Rank {peer} died, or its machine can't be reached."
+            if not self._leaving.is_set():
+                logger.error(cause)
+        for channel in list(self._channels.values()):
+            channel.lose(peer, cause)
+
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while not self._leaving.wait(_TICK_SECONDS):
+            now = time.monotonic()
+            elapsed, last = min(now - last, 1.0), now  # time that this rank spent suspended is no peer's fault
+            for peer in self._silence:
+                self._silence[peer] += elapsed
+            for channel in list(self._channels.values()):
+                channel.watch(elapsed, self._silence)
+
+    def _leave(self, pid: int) -> None:
+        if os.getpid() != pid:
+            return
+        self._leaving.set()
+        for link in self._links.values():
+            link.send({"exit": True})
+            link.flush(1)
+        for group in self._groups.values():
+            group.disconnect(wait=True)
+        if self._owns_process_group and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+_world: World | None = None
+_joining = threading.Lock()
+
+
+def join(timeout: float) -> World:
+    """The first call waits for every rank of the job."""
+    global _world
+    with _joining:
+        _world = _world or World(timeout)
+    return _world

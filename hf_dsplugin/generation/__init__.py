@@ -1,0 +1,1 @@
+"""Serving each rank's own call with the whole tensor-parallel group."""

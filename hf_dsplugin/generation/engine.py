@@ -1,0 +1,103 @@
+"""What one loaded model can do for a request, on this rank, once its group has agreed to serve it."""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.fast.path import FastPath
+from hf_dsplugin.fast.steppers import CACHE_FIELD, OwnStepper, Stepper
+from hf_dsplugin.generation.chooser import Chooser, Prepared
+from hf_dsplugin.generation.heads import Heads
+from hf_dsplugin.generation.lockstep import Entry, Lockstep
+from hf_dsplugin.generation.randomness import drawing_from, state_for_request
+from hf_dsplugin.generation.requests import Request
+from hf_dsplugin.generation.turns import Turn
+from hf_dsplugin.settings import Settings
+from hf_dsplugin.sharding.plan import Plan
+
+
+class Engine:
+    """Holds its model weakly, so that `del model` frees the weights at once."""
+
+    def __init__(self, number: int, model: nn.Module, plan: Plan, group: Group, settings: Settings) -> None:
+        self.number, self.plan, self.group, self.timeout = number, plan, group, settings.timeout
+        self.fast_path = FastPath(model, plan, group, settings.fast)
+        self._modules = weakref.WeakValueDictionary(model.named_modules())
+        self._heads = Heads(plan, group)
+
+    def module(self, path: str = "") -> Any:
+        if (module := self._modules.get(path)) is None:
+            raise UnsupportedError("A rank calls a model, or a part of one, that this rank has deleted.")
+        return module
+
+    def check_intact(self) -> None:
+        """An adapter around a slice would compute with its own weights as if they were whole."""
+        for path in self.plan.roles:
+            parent, _, name = path.rpartition(".")
+            if parent in self._modules and self._modules[parent]._modules.get(name) is not self._modules.get(path):
+                raise UnsupportedError(
+                    f"{path} is split across ranks, so it can't be wrapped or replaced (by LoRA, say)."
+                )
+
+    def decode(self, request: Request | None, members: Sequence[int]) -> Any:
+        """Collective. Decodes the group's batchable requests together; `request` is this rank's, if it has one."""
+        if request is None:
+            return self._decode(None, members, False)
+        decode = partial(self._decode, members=members, has_own_processors=request.has_own_processors)
+        return self.module().generate_with(decode, {**request.kwargs, **request.private})
+
+    @torch.no_grad()
+    def _decode(self, prepared: Prepared | None, members: Sequence[int], has_own_processors: bool) -> Any:
+        model, group = self.module(), self.group
+        chooser = entry = None
+        if prepared:
+            chooser = Chooser(prepared, model.config.vocab_size)
+            if members[0] == group.rank:
+                ids, mask, config = prepared.input_ids, prepared.attention_mask, prepared.config
+                entry = Entry(
+                    list(members),
+                    ids.tolist(),
+                    [0] * len(ids) if mask is None else (mask == 0).sum(1).tolist(),
+                    chooser.max_length,
+                    chooser.eos,
+                    bool(config.return_dict_in_generate),
+                    has_own_processors,
+                    state_for_request(group.device, group.dp_rank) if config.do_sample else None,
+                )
+
+        usable = self.fast_path.why_not(model) is None
+        state = [entry and vars(entry), usable, usable and self.fast_path.is_stale(model)]
+        described, all_usable, any_stale = zip(*group.channel.share(state), strict=True)
+        entries = [Entry(**fields) for fields in described if fields]
+        randomness = next((entry.randomness for entry in entries if group.rank in entry.members), None)
+        with contextlib.ExitStack() as stack:
+            stepper: Stepper = OwnStepper(model)
+            if all(all_usable):
+                stepper = stack.enter_context(self.fast_path.stepper(model, rebuild=any(any_stale)))
+            stack.enter_context(drawing_from(randomness, group.device))
+            lockstep = Lockstep(group, stepper, entries, self._heads, model.config)
+            lockstep.run(chooser)
+
+        if chooser is None or not chooser.config.return_dict_in_generate:
+            return chooser and chooser.sequences
+        fields = {"scores": chooser.scores, "logits": chooser.logits, CACHE_FIELD: lockstep.cache}
+        return GenerateDecoderOnlyOutput(sequences=chooser.sequences, **fields)
+
+    def run(self, request: Request, turn: Turn) -> Any:
+        """Collective. Runs stock Transformers on one request, which every rank has by now."""
+        module = self.module(request.path)
+        dtype = getattr(torch, request.autocast) if request.autocast else None
+        with torch.autocast(self.group.device.type, dtype, enabled=dtype is not None):
+            if request.defaults is None:
+                call = partial(module.forward, *request.args, **request.kwargs)
+            else:
+                call = partial(module.generate_in_turn, turn, request.defaults, {**request.kwargs, **request.private})
+            return self._heads.around(call, [*request.args, *request.kwargs.values()])

@@ -1,0 +1,44 @@
+"""One stream of random numbers for a request, whichever ranks compute it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+State = list[str]  # of the CPU's generator and the GPU's, in hex
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
+def _encode(generators: list[torch.Generator]) -> State:
+    return [generator.get_state().numpy().tobytes().hex() for generator in generators]
+
+
+def state_for_request(device: torch.device, dp_rank: int) -> State:
+    """The first replica draws exactly what one process would. The others branch off, even from the same seed."""
+    generators = _generators(device)
+    if dp_rank:
+        seed = int(torch.randint(1 << 62, (), device="cpu")) + dp_rank
+        generators = [torch.Generator(generator.device).manual_seed(seed) for generator in generators]
+    return _encode(generators)
+
+
+@contextlib.contextmanager
+def drawing_from(state: State | None, device: torch.device) -> Iterator[None]:
+    """Unless `state` is this rank's own, its own is untouched afterwards."""
+    generators = _generators(device)
+    if state is None or state == (own := _encode(generators)):
+        yield
+        return
+
+    def restore(encoded: State) -> None:
+        for generator, text in zip(generators, encoded, strict=True):
+            generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
+
+    restore(state)
+    try:
+        yield
+    finally:
+        restore(own)

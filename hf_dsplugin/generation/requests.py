@@ -1,0 +1,92 @@
+"""A call as data, and whether it can be decoded in a batch with others."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation import GenerationMode
+
+OWN_PROCESSORS = ("logits_processor", "prefix_allowed_tokens_fn")
+PRIVATE_ARGUMENTS = (*OWN_PROCESSORS, "stopping_criteria", "streamer", "tokenizer")  # they never leave their rank
+_BATCHABLE_ARGUMENTS = {"input_ids", "inputs", "attention_mask", "synced_gpus", "generation_config", *PRIVATE_ARGUMENTS}
+
+
+@dataclass
+class Request:
+    model: int  # in the order of loading
+    path: str  # of the module that is called
+    kwargs: dict[str, Any]
+    args: tuple[Any, ...] = ()
+    defaults: GenerationConfig | None = None  # the caller's `model.generation_config`; None for a forward
+    samples: bool = False
+    batchable: bool = False
+    autocast: str | None = None
+    private: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_own_processors(self) -> bool:
+        return any(self.private.get(name) for name in OWN_PROCESSORS)
+
+    def portable(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "private"}
+
+    def identity(self) -> Any:
+        """What decides the result. A streamer only watches."""
+        deciding = {name: value for name, value in self.private.items() if name != "streamer"}
+        return {**self.portable(), "kwargs": sorted({**self.kwargs, **deciding}.items())}
+
+
+def autocast_dtype(device: torch.device) -> str | None:
+    if torch.is_autocast_enabled(device.type):
+        return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+    return None
+
+
+def prompt_of(kwargs: dict[str, Any]) -> Tensor | None:
+    prompt = kwargs.get("inputs", kwargs.get("input_ids"))
+    return prompt if isinstance(prompt, Tensor) else None
+
+
+def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> str | None:
+    """`config` has the call's settings applied, and `kwargs` holds its arguments by name, none of them None."""
+    if extra := [name for name in kwargs if name not in _BATCHABLE_ARGUMENTS and not hasattr(config, name)]:
+        return f"the call passes `{extra[0]}`"
+    if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        return f"the call uses {mode.value.replace('_', ' ')}"
+    needs_stock = {
+        "use_cache=False": not config.use_cache,
+        "cache_implementation": config.cache_implementation not in (None, "dynamic"),
+        "guidance_scale": config.guidance_scale not in (None, 1),
+        **{
+            name: getattr(config, name, None)
+            for name in (
+                "output_attentions",
+                "output_hidden_states",
+                "prefill_chunk_size",
+                "token_healing",
+                "compile_config",
+                "is_assistant",
+            )
+        },
+    }
+    if setting := next((name for name, is_set in needs_stock.items() if is_set), None):
+        return f"the call sets {setting}"
+    if (rope := (getattr(model.config, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope"):
+        return f"{rope} RoPE depends on the longest row of a batch"
+
+    prompt, mask = prompt_of(kwargs), kwargs.get("attention_mask")
+    if prompt is None or prompt.ndim != 2 or 0 in prompt.shape:
+        return "the call has no prompt of token ids"
+    if mask is None:  # stock then takes pad tokens for padding, unless they also end a sequence
+        ends = torch.as_tensor(config.eos_token_id if config.eos_token_id is not None else []).view(-1).tolist()
+        if config.pad_token_id is None or config.pad_token_id in ends:
+            return None
+        mask = prompt != config.pad_token_id
+    if not isinstance(mask, Tensor) or mask.shape != prompt.shape:
+        return "the attention mask does not have the prompt's shape"
+    mask = mask.cpu().long()
+    if not ((mask[:, -1] == 1).all() and (mask.diff() >= 0).all() and (mask >= 0).all()):
+        return "the prompt has padding other than on the left"
+    return None

@@ -1,0 +1,176 @@
+"""The generate mixin."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.generation.chooser import Prepared
+from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.generation.randomness import drawing_from, state_for_request
+from hf_dsplugin.generation.requests import PRIVATE_ARGUMENTS, Request, autocast_dtype, prompt_of, why_not_batchable
+from hf_dsplugin.generation.service import service_of
+from hf_dsplugin.generation.turns import Turn
+from hf_dsplugin.integrations.entry_points import is_shared_call
+from hf_dsplugin.sharding.layers import check_token_ids
+
+logger = logging.getLogger("hf_dsplugin")
+
+_GENERATE_PARAMETERS = [
+    name
+    for name, parameter in inspect.signature(GenerationMixin.generate).parameters.items()
+    if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+][1:]
+
+# What stock `generate`, on this thread, meets further down. Each names its model: an assistant is another one.
+_decoder: ContextVar[tuple[Any, Callable[[Prepared], Any]] | None] = ContextVar("decoder", default=None)
+_turn: ContextVar[tuple[Any, Turn] | None] = ContextVar("turn", default=None)
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    named = dict(zip(_GENERATE_PARAMETERS, args, strict=False), **kwargs)
+    # Only sharding across replicas would need it, and stock would make it wait for the whole world.
+    named.pop("synced_gpus", None)
+    # For a setting such as `top_k`, None is a value that overrides the model's default.
+    optional = (*_GENERATE_PARAMETERS, "input_ids", "attention_mask", "inputs_embeds", "tokenizer")
+    return {name: value for name, value in named.items() if value is not None or name not in optional}
+
+
+def _for(variable: ContextVar[Any], model: Any) -> Any:
+    owner, value = variable.get() or (None, None)
+    return value if owner is model else None
+
+
+class Generation:
+    """Stock `generate` prepares every call. Only its loop for greedy decoding and sampling is replaced."""
+
+    ds_engine: Engine
+
+    @wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        engine, kwargs = self.ds_engine, _by_name(args, kwargs)
+        group, prompt = engine.group, prompt_of(kwargs)
+        if group.size > 1 and is_shared_call(engine):
+            return super().generate(**kwargs)  # type: ignore[misc]
+
+        if group.size > 1:
+            output = service_of(group).submit(engine.timeout, lambda: self._ds_request(kwargs))
+        elif request := self._ds_request(kwargs):
+            output = self._ds_generate_alone(request)
+        if prompt is None:
+            return output
+        if len(prompt) == 0:
+            return self._ds_empty_output(prompt, kwargs)
+        if isinstance(output, Tensor):
+            return output.to(prompt.device)
+        if hasattr(output, "sequences"):
+            output.sequences = output.sequences.to(prompt.device)
+        return output
+
+    def _ds_config(self: Any, kwargs: dict[str, Any]) -> GenerationConfig:
+        settings = {name: value for name, value in kwargs.items() if name not in _GENERATE_PARAMETERS}
+        return self._prepare_generation_config(kwargs.get("generation_config"), **settings)[0]
+
+    def _ds_request(self: Any, kwargs: dict[str, Any]) -> Request | None:
+        engine, prompt = self.ds_engine, prompt_of(kwargs)
+        if prompt is not None and len(prompt) == 0:
+            return None
+        config, device = self._ds_config(kwargs), engine.group.device
+        if engine.group.size > 1 and (config.compile_config or config.cache_implementation == "paged"):
+            raise UnsupportedError(
+                'compile_config and cache_implementation="paged" are not supported with tp_size > 1.'
+            )
+        batchable = engine.plan.architecture is not None
+        if batchable and prompt is not None:
+            check_token_ids(prompt, self.config.vocab_size)
+        if reason := why_not_batchable(self, config, kwargs) if batchable else None:
+            logger.info(f"Not on the fast path: {reason}.")
+        autocast = autocast_dtype(device)
+        kwargs = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in kwargs.items()}
+        return Request(
+            engine.number,
+            "",
+            {name: value for name, value in kwargs.items() if name not in PRIVATE_ARGUMENTS},
+            defaults=self.generation_config,
+            samples=bool(config.do_sample),
+            batchable=batchable and not reason and not autocast,
+            autocast=autocast,
+            private={name: value for name, value in kwargs.items() if name in PRIVATE_ARGUMENTS},
+        )
+
+    def _ds_generate_alone(self: Any, request: Request) -> Any:
+        engine, group = self.ds_engine, self.ds_engine.group
+        if request.batchable and not engine.fast_path.why_not(self):
+            return engine.decode(request, [0])
+        branches = request.samples and group.dp_rank > 0
+        with drawing_from(state_for_request(group.device, group.dp_rank) if branches else None, group.device):
+            return super().generate(**request.kwargs, **request.private)  # type: ignore[misc]
+
+    def _ds_empty_output(self: Any, prompt: Tensor, kwargs: dict[str, Any]) -> Any:
+        if streamer := kwargs.get("streamer"):
+            streamer.end()
+        return GenerateDecoderOnlyOutput(prompt) if self._ds_config(kwargs).return_dict_in_generate else prompt
+
+    def generate_with(self: Any, decode: Callable[[Prepared], Any], kwargs: dict[str, Any]) -> Any:
+        """Stock `generate`, with `decode` for its loop."""
+        token = _decoder.set((self, decode))
+        try:
+            return super().generate(**kwargs)  # type: ignore[misc]
+        finally:
+            _decoder.reset(token)
+
+    def generate_in_turn(self: Any, turn: Turn, defaults: GenerationConfig, kwargs: dict[str, Any]) -> Any:
+        """Stock `generate`, on the owner's defaults and following the owner's decisions."""
+        if "streamer" in kwargs:
+            kwargs = {**kwargs, "streamer": turn.guard_streamer(kwargs["streamer"])}
+        token, own_defaults, self.generation_config = _turn.set((self, turn)), self.generation_config, defaults
+        try:
+            return super().generate(**kwargs)  # type: ignore[misc]
+        finally:
+            _turn.reset(token)
+            self.generation_config = own_defaults
+
+    @wraps(GenerationMixin._sample)
+    def _sample(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if (decode := _for(_decoder, self)) is None:
+            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)  # type: ignore[misc]
+        _decoder.set(None)  # a processor may start a call of its own
+        mask, pad, streamer = kwargs.get("attention_mask"), generation_config._pad_token_tensor, kwargs.get("streamer")
+        return decode(Prepared(input_ids, mask, generation_config, logits_processor, stopping_criteria, pad, streamer))
+
+    def _get_logits_processor(self: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
+        processors = super()._get_logits_processor(generation_config, *args, **kwargs)  # type: ignore[misc]
+        turn = _for(_turn, self)
+        return turn.guard_processors(processors, generation_config) if turn else processors
+
+    def _get_stopping_criteria(self: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
+        turn = _for(_turn, self)
+        if turn and not turn.is_member:
+            generation_config.stop_strings = None  # the tokenizer stayed with the owner, whose verdict counts
+        criteria = super()._get_stopping_criteria(generation_config, *args, **kwargs)  # type: ignore[misc]
+        return turn.guard_criteria(criteria) if turn else criteria
+
+    def _valid_auto_compile_criteria(self: Any, *args: Any, **kwargs: Any) -> bool:
+        return self.ds_engine.group.size == 1 and super()._valid_auto_compile_criteria(*args, **kwargs)  # type: ignore[misc]
+
+
+def why_not_fast(model: Any, *args: Any, **kwargs: Any) -> str | None:
+    """Why `model.generate(*args, **kwargs)` would not take the fast path, or None if it would. Runs nothing."""
+    if not isinstance(model, Generation):
+        return "the model was not loaded with a DSPlugin, or can't generate"
+    kwargs = _by_name(args, kwargs)
+    return model.ds_engine.fast_path.why_not(model) or why_not_batchable(model, model._ds_config(kwargs), kwargs)

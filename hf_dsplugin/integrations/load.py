@@ -1,0 +1,217 @@
+"""One `from_pretrained(..., ds_plugin=...)`, as a call that every rank of the job makes together."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import logging as hf_logging
+
+from hf_dsplugin.checkpoint.loading import Loader
+from hf_dsplugin.checkpoint.stored import identify, list_tensors
+from hf_dsplugin.checkpoint.streaming import Streamer
+from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.errors import SettingError, UnsupportedError
+from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.generation.randomness import drawing_from, state_for_request
+from hf_dsplugin.generation.service import service_of
+from hf_dsplugin.integrations import entry_points
+from hf_dsplugin.integrations.generate import Generation
+from hf_dsplugin.integrations.weights import loading_report, under_model_names
+from hf_dsplugin.plugin import DSPlugin
+from hf_dsplugin.quantization.config import check_blocks, resolve_config, smaller_formats, weight_formats
+from hf_dsplugin.settings import parse_size
+from hf_dsplugin.sharding.architectures import architecture_of
+from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.layout import choose_tp_size
+from hf_dsplugin.sharding.memory import Planner, available_bytes
+from hf_dsplugin.sharding.plan import Plan
+
+_REFUSED_ARGUMENTS = {
+    "state_dict": "it would hold the whole model on every rank",
+    "gguf_file": "it loads safetensors and PyTorch checkpoints",
+    "max_memory": "pass it to DSPlugin",
+    **dict.fromkeys(("offload_folder", "offload_buffers"), "nothing is offloaded"),
+    **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "pass tp_size to DSPlugin"),
+}
+_LOCAL_CONFIG_KEYS = ("_name_or_path", "transformers_version", "_commit_hash")
+
+
+def empty_model(model_class: Any, config: PreTrainedConfig, dtype: Any) -> Any:
+    """On the meta device. With no dtype in the call or the config, 16 bits: the least that it may turn out to be."""
+    dtype = config.dtype if dtype in (None, "auto") else dtype
+    dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    with torch.device("meta"):
+        return model_class._from_config(
+            copy.deepcopy(config), dtype=dtype if isinstance(dtype, torch.dtype) else torch.float16
+        )
+
+
+class Load:
+    def __init__(self, plugin: DSPlugin, model_class: Any) -> None:
+        self._plugin, self._settings, self._class = plugin, plugin.settings, model_class
+        self._quantization: BitsAndBytesConfig | None = None
+        self._streams = False  # whether our loader reads the weights; other families keep Transformers' own
+        self._placed: tuple[Plan, Group] | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def run(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._world = world = self._plugin.world()
+        if world.main_runs_alone:
+            raise UnsupportedError("Load the model on every rank before run_on_main, or pass ds_plugin=False.")
+        self._source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+        self._dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
+        with world.channel.call(self._settings.timeout), self._cleanup:
+            self._check_arguments(kwargs)
+            settings = {name: value for name, value in vars(self._settings).items() if name != "max_memory"}
+            world.channel.agree(
+                {"the call": "from_pretrained", "the class": self._class.__name__, "the device": world.device.type}
+                | settings
+                | {"tp_size": self._plugin.tp_size}
+            )
+            world.channel.patience = Patience.UNLIMITED
+            budget = available_bytes(world.device, world.ranks_on_device)
+            self._budgets = world.channel.share(min(budget, parse_size(self._settings.max_memory or budget)))
+            if world.rank:
+                self._cleanup.enter_context(_no_progress_bars())
+            result = stock(self._class, *args, **{**kwargs, "device_map": {"": world.device}})
+            self._finish(result[0] if isinstance(result, tuple) else result)
+        return result
+
+    def on_config(
+        self, stock: Callable[..., Any], config: Any, argument: Any, device_map: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """In the place of `get_hf_quantizer`: the config is final, and no weights have been downloaded yet."""
+        self._quantization = resolve_config(config, argument, self._settings.quantization)
+        self._streams = architecture_of(self._class) is not None
+        if not os.path.isdir(self._source):
+            self._choose_layout(empty_model(self._class, config, self._dtype))
+        if self._streams:
+            return None, config, device_map
+        saved_quantized = getattr(config, "quantization_config", None) is not None
+        return stock(config, None if saved_quantized else self._quantization, device_map, *args, **kwargs)
+
+    def on_weights(
+        self,
+        stock: Callable[..., Any],
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """In the place of `_load_pretrained_model`: the model is built, empty, and its files are on this machine."""
+        if self._placed:  # an adapter over the model
+            if self._placed[1].size > 1 or (self._streams and self._quantization):
+                raise UnsupportedError("An adapter can't be loaded with tp_size > 1 or quantization. Merge it first.")
+            return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
+
+        world, stored = self._world, list_tensors(checkpoint_files)
+        config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
+        world.channel.agree({"dtype": load_config.dtype, "quantization": _describe(self._quantization)})
+        world.channel.agree(
+            {"the checkpoint": identify(stored), "attn_implementation": model.config._attn_implementation} | config
+        )
+        planner, mesh = self._choose_layout(model)
+        plan, group = self._placed = planner.plan(mesh.tp_size, mesh.tp_rank(world.rank)), world.tp_group(mesh)
+        # Whatever stock goes on to initialise at random is the same on every rank.
+        randomness = world.channel.share(state_for_request(world.device, 0) if world.rank == 0 else None)[0]
+        self._cleanup.enter_context(drawing_from(randomness, world.device))
+        if not self._streams:
+            return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
+
+        check_blocks(plan)
+        names = under_model_names(stored, model, plan, load_config.weight_mapping)
+        loader = Loader(plan, names, group)
+        report = loading_report(model, plan, loader, names, load_config)
+        with (
+            group.call(self._settings.timeout, Patience.UNLIMITED),
+            Streamer(world.device, world.ranks_on_host) as streamer,
+            hf_logging.tqdm(total=loader.nbytes, desc="Loading weights", unit="B", unit_scale=True) as bar,
+        ):
+            group.meet(None)
+
+            def on_progress(nbytes: int) -> None:
+                world.channel.check()  # another rank's failure ends this load too
+                bar.update(nbytes)
+
+            loader.load(model, streamer, on_progress)
+        for name in loader.found:
+            model.get_parameter_or_buffer(name)._is_hf_initialized = True
+        return report, None
+
+    def _check_arguments(self, kwargs: dict[str, Any]) -> None:
+        for name, value in {"zero_stage": self._settings.zero_stage, "offload": self._settings.offload}.items():
+            if value:
+                raise UnsupportedError(
+                    f"{name}={value!r} is not available in this release. Use tp_size or quantization."
+                )
+        for name, reason in _REFUSED_ARGUMENTS.items():
+            if kwargs.get(name) not in (None, False):
+                raise SettingError(f"`{name}` can't be combined with ds_plugin: {reason}.")
+        if kwargs.get("weights_only") is False:
+            raise SettingError("weights_only=False can't be combined with ds_plugin: checkpoints are never unpickled.")
+        asked, device = kwargs.get("device_map"), self._world.device
+        if isinstance(asked, dict) and list(asked) == [""]:
+            asked = asked[""]
+        if asked is not None and str(asked) not in ("auto", device.type, str(device), str(device.index)):
+            raise SettingError(
+                f"device_map={asked!r} can't be combined with ds_plugin, which puts this rank on {device}. "
+                "Choose devices with CUDA_VISIBLE_DEVICES; an empty one means the CPU."
+            )
+
+    def _choose_layout(self, model: Any) -> tuple[Planner, Mesh]:
+        world, formats = self._world, weight_formats(model, self._quantization)
+        planner = Planner(model, formats, world.nodes, self._budgets, world.device.type == "cuda")
+        tp_size = choose_tp_size(planner, self._plugin.tp_size, partial(smaller_formats, model, self._quantization))
+        return planner, Mesh.arrange(world.nodes, tp_size)
+
+    def _finish(self, model: Any) -> None:
+        if self._placed is None:
+            raise UnsupportedError("This checkpoint's format can't be loaded with ds_plugin: use safetensors.")
+        plan, group = self._placed
+        if self._streams and self._quantization:
+            _mark_quantized(model, self._quantization)
+        if model.can_generate():
+            mix_in(model, Generation)
+        engine = Engine(self._world.channel.number, model, plan, group, self._settings)
+        model.ds_engine = service_of(group).engines[engine.number] = engine
+        if group.size > 1:
+            entry_points.guard(model, engine)
+        self._plugin.settle_tp_size(group.size)
+        self._world.latest_tp_size = group.size
+
+
+def _describe(config: BitsAndBytesConfig | None) -> Any:
+    return config and {key: value for key, value in config.to_diff_dict().items() if not key.startswith("_")}
+
+
+class _Quantized:
+    def dequantize(self, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError("dequantize is not supported with ds_plugin. Load the model without quantization.")
+
+
+def _mark_quantized(model: Any, config: BitsAndBytesConfig) -> None:
+    """Leaves the marks by which Transformers knows a quantized model, so that it saves it and won't cast it."""
+    model.is_quantized, model.quantization_method = True, config.quant_method
+    model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
+    model.hf_quantizer.postprocess_model(model)
+    mix_in(model, _Quantized)
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    enabled = hf_logging.is_progress_bar_enabled()
+    hf_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            hf_logging.enable_progress_bar()

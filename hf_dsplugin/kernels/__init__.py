@@ -1,0 +1,1 @@
+"""Triton kernels. Import them only where they will run: a CPU install has no Triton."""

@@ -1,0 +1,113 @@
+"""bitsandbytes' NF4 and FP4 formats, on its own kernels: two values a byte, and one absmax to a block of 64."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_dsplugin.sharding.plan import Part
+from hf_dsplugin.sharding.shard import Shard, scale
+
+BLOCK = 64
+NESTED_BLOCK = 256  # double quantization: absmax values to one `nested_absmax`
+
+
+@dataclass(frozen=True)
+class FourBit:
+    quant_type: str
+    double: bool
+    compute_dtype: torch.dtype
+
+    def parts(self, shard: Shard) -> dict[str, Part]:
+        """A split by inputs is widened to whole blocks, so every value keeps the absmax that it has unsplit."""
+        rows, blocks = shard.shape[0], shard.shape[1] // BLOCK
+        absmax, packed = replace(shard, shape=(rows, blocks)), replace(shard, shape=(rows, blocks * BLOCK // 2))
+        if shard.dim == 1:
+            spans = tuple(range(span.start // BLOCK, -(-span.stop // BLOCK)) for span in shard.spans)
+            absmax, packed = replace(absmax, spans=spans), replace(packed, spans=scale(spans, BLOCK // 2))
+        if not self.double:
+            return {"weight": Part(packed, torch.uint8), "absmax": Part(absmax, torch.float32)}
+        return {
+            "weight": Part(packed, torch.uint8),
+            "absmax": Part(absmax, torch.uint8),
+            "nested_absmax": Part(Shard((-(-rows * blocks // NESTED_BLOCK),)), torch.float32),
+            "nested_offset": Part(Shard(()), torch.float32),
+        }
+
+    def encode(self, rows: Tensor) -> dict[str, Tensor]:
+        """The first quantization, of whole rows."""
+        from bitsandbytes.functional import quantize_4bit
+
+        packed, state = quantize_4bit(rows, blocksize=BLOCK, quant_type=self.quant_type)
+        return {"weight": packed.view(len(rows), -1), "absmax": state.absmax.view(len(rows), -1)}
+
+    def encode_absmax(self, absmax: Tensor) -> dict[str, Tensor]:
+        """The second quantization. Its statistics span the whole matrix."""
+        from bitsandbytes.functional import quantize_blockwise
+
+        offset = absmax.flatten().mean()
+        codes, state = quantize_blockwise(absmax.flatten() - offset, blocksize=NESTED_BLOCK)
+        return {"absmax": codes.view_as(absmax), "nested_absmax": state.absmax, "nested_offset": offset}
+
+
+@cache
+def _nested_map(device: torch.device) -> Tensor:
+    from bitsandbytes.functional import create_dynamic_map
+
+    with torch.inference_mode(False):
+        return create_dynamic_map().to(device)
+
+
+class FourBitLinear(nn.Module):
+    format: FourBit
+    whole: Shard  # of the weight before quantization
+    weight: Tensor
+    absmax: Tensor
+    nested_absmax: Tensor
+    nested_offset: Tensor
+    bias: Tensor | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.affine(x, self.bias)
+
+    def affine(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        from bitsandbytes import matmul_4bit
+
+        columns, dtype = self.whole.span(1), self.format.compute_dtype
+        overhang = (columns.start % BLOCK, -columns.stop % BLOCK)
+        inputs = (F.pad(x, overhang) if any(overhang) else x).to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+        return matmul_4bit(inputs, self.weight.view(-1, 1), self._state(dtype), bias=bias).to(x.dtype)
+
+    def _state(self, dtype: torch.dtype) -> Any:
+        from bitsandbytes.functional import QuantState
+
+        rows, blocks = self.absmax.shape
+        shape = torch.Size((rows, blocks * BLOCK))
+        state = QuantState(self.absmax.view(-1), shape, None, BLOCK, self.format.quant_type, dtype)
+        if not self.format.double:
+            return state
+        nested_map, row_blocks = _nested_map(self.weight.device), self.whole.shape[1] // BLOCK
+        first = self.whole.span(0).start * row_blocks + self.whole.span(1).start // BLOCK
+        if blocks == row_blocks and first % NESTED_BLOCK == 0:
+            nested = self.nested_absmax[first // NESTED_BLOCK :][: -(-rows * blocks // NESTED_BLOCK)]
+            state.state2 = QuantState(nested, code=nested_map, blocksize=NESTED_BLOCK, dtype=torch.float32)
+            state.offset, state.nested = self.nested_offset, True
+        else:  # the slice cuts through nested blocks, so expand it for this one product
+            every = self.nested_absmax.repeat_interleave(NESTED_BLOCK)
+            scales = every.as_strided((rows, blocks), (row_blocks, 1), first)
+            state.absmax = (nested_map[self.absmax.int()] * scales + self.nested_offset).view(-1)
+        return state
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        from bitsandbytes.functional import get_4bit_type
+
+        state = self._state(self.format.compute_dtype)
+        state.code = get_4bit_type(self.format.quant_type, device=self.weight.device)
+        destination[f"{prefix}weight"] = self.weight.detach().view(-1, 1)
+        destination.update({f"{prefix}weight.{key}": value for key, value in state.as_dict(packed=True).items()})
+        if self.bias is not None:
+            destination[f"{prefix}bias"] = self.bias if keep_vars else self.bias.detach()

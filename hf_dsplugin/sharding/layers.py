@@ -1,0 +1,128 @@
+"""Layers that hold a slice and compute, with their group, what the whole layer would."""
+
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.errors import RequestError, UnsupportedError
+from hf_dsplugin.sharding.architectures import Role
+from hf_dsplugin.sharding.plan import SUMMED, Plan
+from hf_dsplugin.sharding.shard import Shard
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    """Puts `mixin` before the module's class. Transformers looks classes up by name, so the name stays."""
+    module.__class__ = _mixed(mixin, type(module), named_after=type(module))
+
+
+@cache
+def _mixed(*bases: type, named_after: type) -> type:
+    names = {name: getattr(named_after, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(named_after.__name__, bases, names)
+
+
+def affine(linear: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer's own product, quantized or not, with a bias of the caller's choice."""
+    return linear.affine(x, bias) if hasattr(linear, "affine") else F.linear(x, linear.weight, bias)
+
+
+def check_token_ids(ids: Tensor, vocab_size: int) -> None:
+    """A split embedding would read a bad id as zeros, and a whole one on a GPU would wreck the CUDA context."""
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise RequestError(f"Token ids must be integers, not {ids.dtype}.")
+    if ids.numel():
+        for extreme in torch.stack(ids.aminmax()).tolist():
+            if not 0 <= extreme < vocab_size:
+                raise RequestError(f"Token id {extreme} is outside the vocabulary (0 to {vocab_size - 1}).")
+
+
+def embed_share(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
+    """The rows of the ids that this rank holds, and zeros for the others."""
+    local = ids - first_id
+    held = local.clamp(0, len(weight) - 1)
+    return F.embedding(held, weight).masked_fill((held != local)[..., None], 0)
+
+
+class _NoBackward(torch.autograd.Function):
+    """Autograd doesn't see our collectives, and would return each rank's partial gradient as if it were whole."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, partial: Tensor) -> Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise UnsupportedError("A model split with tp_size > 1 is for inference: backward is not supported.")
+
+
+class SplitLayer(nn.Module):
+    group: Group
+    shard: Shard  # of the weight
+    weight: Tensor
+    bias: Tensor | None
+
+    def _sum(self, partial: Tensor) -> Tensor:
+        if not partial.requires_grad:
+            return self.group.all_reduce(partial.contiguous())
+        return _NoBackward.apply(self.group.all_reduce(partial.detach().clone()), partial)
+
+
+class SummedLinear(SplitLayer):
+    def forward(self, x: Tensor) -> Tensor:
+        total = self._sum(affine(self, x, None))
+        return total if self.bias is None else total + self.bias.to(total.dtype)
+
+
+class SplitHead(SplitLayer):
+    def forward(self, x: Tensor) -> Tensor:
+        partial = affine(self, x, self.bias)
+        logits = self.group.concatenate(partial.detach(), -1, [len(span) for span in self.shard.spans])
+        return _NoBackward.apply(logits, partial) if partial.requires_grad else logits
+
+
+class SplitEmbedding(SplitLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        check_token_ids(input, self.shard.shape[0])
+        return self._sum(embed_share(input, self.weight, self.shard.span(0).start))
+
+
+class _CheckedPositions(nn.Embedding):
+    """Goes underneath a learned position table, so that one long request can't wreck the group's CUDA contexts."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.numel() and input.max() >= self.num_embeddings:
+            raise RequestError("The sequence is longer than the model's max_position_embeddings.")
+        return super().forward(input)
+
+
+_LAYERS: dict[Role, type] = {
+    Role.EMBEDDING: SplitEmbedding,
+    Role.HEAD: SplitHead,
+    **dict.fromkeys(SUMMED, SummedLinear),
+}
+
+
+def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
+    """Makes a model that holds `plan`'s slices compute with them. A layer split by outputs needs no change."""
+    for table in model.modules():
+        if isinstance(table, nn.Embedding) and type(table) is not nn.Embedding:
+            table.__class__ = _mixed(type(table), _CheckedPositions, named_after=type(table))
+    for name, role in plan.roles.items():
+        module: Any = model.get_submodule(name)
+        shard = plan.tensors[f"{name}.weight"].shard
+        if role in _LAYERS:
+            mix_in(module, _LAYERS[role])
+            module.group, module.shard = group, shard
+        if role not in (Role.EMBEDDING, Role.HEAD):
+            module.out_features, module.in_features = shard.local_shape
+        if role is Role.QUERY:
+            attention = model.get_submodule(name.rpartition(".")[0])
+            heads, kv_heads = len(plan.query_heads[plan.tp_rank]), len(plan.kv_heads[plan.tp_rank])
+            for attribute, value in {"num_heads": heads, "num_key_value_groups": heads // kv_heads}.items():
+                if hasattr(attention, attribute):
+                    setattr(attention, attribute, value)

@@ -1,0 +1,46 @@
+"""Chooses `tp_size`, or refuses a load that can't fit and says what would."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
+
+from hf_dsplugin.errors import DoesNotFitError
+from hf_dsplugin.sharding.memory import Planner, Workload, size_text
+from hf_dsplugin.sharding.plan import Format, max_tp_size
+
+Alternatives = Callable[[], Mapping[str, Mapping[str, Format]]]  # smaller formats, by the setting that asks for them
+
+
+def choose_tp_size(planner: Planner, requested: int | Literal["auto"], alternatives: Alternatives) -> int:
+    workload = Workload.default_for(planner.model)
+    if requested == "auto":
+        tp_size = planner.smallest_tp_size(workload)
+    else:
+        tp_size = requested
+        planner.plan(tp_size, 0)  # a model that can't be split says so before the number of ranks is questioned
+    if planner.weights_fit(tp_size):
+        return tp_size
+    needs = planner.needs(tp_size, workload)
+    rank = max(range(len(needs)), key=lambda rank: needs[rank].resident - planner.budgets[rank])
+    raise DoesNotFitError(
+        f"The weights don't fit: with tp_size={tp_size}, rank {rank} needs {size_text(needs[rank].resident)} and has "
+        f"{size_text(planner.budgets[rank])}. {advice(planner, alternatives)}"
+    )
+
+
+def advice(planner: Planner, alternatives: Alternatives) -> str:
+    cures = list(_cures(planner, alternatives))
+    return f"What would fit: {'; or '.join(cures)}." if cures else "Nothing would fit: it needs larger devices."
+
+
+def _cures(planner: Planner, alternatives: Alternatives) -> Iterator[str]:
+    model, ranks = planner.model, len(planner.nodes)
+    for setting, formats in {"": planner.formats, **alternatives()}.items():
+        other = Planner(model, formats, planner.nodes, planner.budgets, planner.on_gpu)
+        if size := next((size for size in other.tp_sizes() if other.weights_fit(size)), None):
+            yield f"{setting} with tp_size={size}" if setting else f"tp_size={size}"
+    size = 2 * ranks
+    while size <= max_tp_size(model):
+        if Planner(model, planner.formats, [""] * size, [min(planner.budgets)] * size).weights_fit(size):
+            yield f"{size} ranks with tp_size={size}"
+            return
+        size *= 2

@@ -1,0 +1,139 @@
+"""The memory planner: what each rank needs, from the plan that the loader follows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.sharding.architectures import Role, head_counts
+from hf_dsplugin.sharding.plan import Format, Plan, make_plan, max_tp_size
+
+PREFILL_TOKENS = 4096  # a longer prompt goes through the fused decoder in pieces of this size
+DEFAULT_CONTEXT = 2048
+_CUBLAS_BYTES = 2 * (32 << 20)  # a workspace for the caller's stream, and one for the graph's
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch_size: int = 1
+    context: int = DEFAULT_CONTEXT  # prompt and new tokens
+
+    @classmethod
+    def default_for(cls, model: PreTrainedModel) -> "Workload":
+        return cls(context=min(DEFAULT_CONTEXT, max_context(model) or DEFAULT_CONTEXT))
+
+
+@dataclass(frozen=True)
+class Need:
+    """One rank's bytes."""
+
+    weights: int
+    buffers: int
+    kv_cache: int
+    workspace: int
+
+    @property
+    def resident(self) -> int:
+        return self.weights + self.buffers
+
+    @property
+    def peak(self) -> int:
+        return self.resident + self.kv_cache + self.workspace
+
+
+def max_context(model: PreTrainedModel) -> int | None:
+    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def available_bytes(device: torch.device, ranks_on_device: int) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available // ranks_on_device
+    free, total = torch.cuda.mem_get_info(device)
+    allocated = torch.cuda.memory_allocated(device)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free // ranks_on_device + torch.cuda.memory_reserved(device), cap) - allocated
+
+
+def size_text(nbytes: float) -> str:
+    unit, name = next(((u, n) for u, n in ((2**30, "GiB"), (2**20, "MiB")) if nbytes >= u), (2**10, "KiB"))
+    return f"{nbytes / unit:.1f} {name}"
+
+
+class Planner:
+    """An empty model on a set of ranks, each with its node and its own budget."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        formats: Mapping[str, Format],
+        nodes: Sequence[str],
+        budgets: Sequence[int],
+        on_gpu: bool = True,
+    ) -> None:
+        self.model, self.formats, self.nodes, self.budgets, self.on_gpu = model, formats, nodes, budgets, on_gpu
+        self._plans: dict[tuple[int, int], Plan] = {}
+        stored = model.state_dict().keys()
+        self._buffers = sum(buffer.nbytes for name, buffer in model.named_buffers() if name not in stored)
+
+    def plan(self, tp_size: int, tp_rank: int) -> Plan:
+        if (tp_size, tp_rank) not in self._plans:
+            self._plans[tp_size, tp_rank] = make_plan(self.model, self.formats, tp_size, tp_rank)
+        return self._plans[tp_size, tp_rank]
+
+    def needs(self, tp_size: int, workload: Workload) -> list[Need]:
+        """By rank."""
+        mesh = Mesh.arrange(self.nodes, tp_size)
+        by_tp_rank = [self._need(self.plan(tp_size, tp_rank), workload) for tp_rank in range(tp_size)]
+        return [by_tp_rank[mesh.tp_rank(rank)] for rank in range(len(self.nodes))]
+
+    def weights_fit(self, tp_size: int) -> bool:
+        needs = self.needs(tp_size, Workload())
+        return all(need.resident <= budget for need, budget in zip(needs, self.budgets, strict=True))
+
+    def fits(self, tp_size: int, workload: Workload) -> bool:
+        needs = self.needs(tp_size, workload)
+        return all(need.peak <= budget for need, budget in zip(needs, self.budgets, strict=True))
+
+    def tp_sizes(self) -> list[int]:
+        ranks = len(self.nodes)
+        return [size for size in range(1, min(ranks, max_tp_size(self.model)) + 1) if ranks % size == 0]
+
+    def smallest_tp_size(self, workload: Workload) -> int:
+        """The smallest with room for the workload; else the smallest that holds the weights; else the largest."""
+        sizes = self.tp_sizes()
+        roomy = next((size for size in sizes if self.fits(size, workload)), None)
+        return roomy or next((size for size in sizes if self.weights_fit(size)), sizes[-1])
+
+    def longest_context(self, tp_size: int, batch_size: int) -> int:
+        low, high = 0, max_context(self.model) or 1 << 20
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.fits(tp_size, Workload(batch_size, middle)) else (low, middle - 1)
+        return low
+
+    def _need(self, plan: Plan, workload: Workload) -> Need:
+        if plan.architecture is None:  # we don't know its cache
+            return Need(plan.weight_bytes, self._buffers, 0, 0)
+        config, itemsize = self.model.config, self.model.dtype.itemsize
+        head_dim = head_counts(config)[2]
+        queries, keys = (len(heads[plan.tp_rank]) * head_dim for heads in (plan.query_heads, plan.kv_heads))
+        tokens = workload.batch_size * workload.context
+        layer_cache = 2 * keys * tokens * itemsize
+
+        widest = max(
+            (plan.tensors[f"{name}.weight"] for name, role in plan.roles.items() if role is Role.MLP_IN),
+            key=lambda tensor: tensor.shard.local_shape,
+        )
+        mlp, hidden = widest.shard.local_shape
+        piece = min(tokens, max(PREFILL_TOKENS, workload.batch_size)) if plan.architecture.fast else tokens
+        # The MLP is the high point: the residual, the normed input, gate and up, and their product.
+        prefill = piece * (2 * hidden + max(3 * mlp, 2 * (queries + keys))) * itemsize
+        if widest.format:  # a long prompt multiplies by a 16-bit copy of one matrix at a time
+            prefill += mlp * hidden * itemsize
+        decode = layer_cache + 4 * workload.batch_size * config.vocab_size * 4  # a layer being regrown; scores
+        workspace = max(prefill, decode) + self.on_gpu * _CUBLAS_BYTES
+        return Need(plan.weight_bytes, self._buffers, config.num_hidden_layers * layer_cache, workspace)
