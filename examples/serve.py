@@ -72,12 +72,18 @@ def make_app(model, tokenizer) -> FastAPI:
 
         streamer = AsyncTextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         gone = ClientGone()
-        settings = {"do_sample": True, "temperature": question.temperature} if question.temperature else {"do_sample": False}
+        settings = (
+            {"do_sample": True, "temperature": question.temperature} if question.temperature else {"do_sample": False}
+        )
 
         def run() -> None:
             try:
                 model.generate(
-                    **inputs, max_new_tokens=question.max_new_tokens, streamer=streamer, stopping_criteria=[gone], **settings
+                    **inputs,
+                    max_new_tokens=question.max_new_tokens,
+                    streamer=streamer,
+                    stopping_criteria=[gone],
+                    **settings,
                 )
             except Exception:
                 streamer.end()

@@ -8,7 +8,9 @@ from hf_dsplugin.cli.generate import generate
 from hf_dsplugin.cli.plan import plan
 from hf_dsplugin.errors import DSPluginError
 
-app = typer.Typer(help="Sharded loading and fast generation for Transformers.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    help="Sharded loading and fast generation for Transformers.", no_args_is_help=True, add_completion=False
+)
 app.command()(generate)
 app.command()(plan)
 

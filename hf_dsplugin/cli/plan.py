@@ -106,7 +106,11 @@ def _bar(rank: dict[str, int], full: int) -> Text:
 
 def _show(report: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    console.print("{model}: tp_size={tp_size}, {dp_size} replica(s), batch {batch_size}, context {context_length:,}".format(**report))
+    console.print(
+        "{model}: tp_size={tp_size}, {dp_size} replica(s), batch {batch_size}, context {context_length:,}".format(
+            **report
+        )
+    )
     table = Table(box=None, pad_edge=False, padding=(0, 1), collapse_padding=True)
     for title in ("rank", "node", "", "█ weights", "▓ KV cache", "▒ workspace", "budget"):
         table.add_column(title, justify="right" if title else "left", no_wrap=True)

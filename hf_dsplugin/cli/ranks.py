@@ -8,7 +8,6 @@ import sys
 import torch.distributed as dist
 
 
-
 def launch(count: int) -> int:
     """Runs this command again in `count` processes. Unlike torchrun, it adds nothing to their output."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -22,7 +21,8 @@ def launch(count: int) -> int:
     }
     command = [sys.executable, "-m", "hf_dsplugin.cli", *sys.argv[1:]]
     ranks = [
-        subprocess.Popen(command, env=shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))) for rank in range(count)
+        subprocess.Popen(command, env=shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
+        for rank in range(count)
     ]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:

@@ -1,5 +1,6 @@
 """The fused decoder's view of a model: the same memory, with fused siblings seen as one matrix."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,19 +24,19 @@ class Norm(NamedTuple):
 class Projection:
     """Linear layers with one input, their outputs side by side."""
 
-    modules: tuple[Any, ...]
-    weight: Tensor | None  # None where they can't be one matrix: 4-bit weights, or a mix of formats
+    weight: Tensor | None
     scales: Tensor | None
     bias: Tensor | None
+    modules: tuple[Any, ...] = ()  # in the place of `weight`, where they aren't one matrix: 4-bit, or mixed formats
 
     @classmethod
     def of(cls, *modules: Any, with_bias: bool = True) -> "Projection":
         bias = _fuse([module.bias for module in modules]) if with_bias and modules[0].bias is not None else None
         if all(isinstance(module, Int8Linear) for module in modules):
-            return cls(modules, _fuse([m.weight for m in modules]), _fuse([m.SCB for m in modules]), bias)
+            return cls(_fuse([m.weight for m in modules]), _fuse([m.SCB for m in modules]), bias)
         if all(module.weight.is_floating_point() for module in modules):
-            return cls(modules, _fuse([module.weight for module in modules]), None, bias)
-        return cls(modules, None, None, bias)
+            return cls(_fuse([module.weight for module in modules]), None, bias)
+        return cls(None, None, bias, tuple(map(weakref.proxy, modules)))  # weakly, as they lead back to this
 
 
 def _fuse(tensors: Sequence[Tensor]) -> Tensor:

@@ -2,12 +2,11 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from hf_dsplugin.distributed.group import Group
@@ -27,11 +26,14 @@ from hf_dsplugin.sharding.plan import Plan
 class Engine:
     """Holds its model weakly, so that `del model` frees the weights at once."""
 
-    def __init__(self, number: int, model: nn.Module, plan: Plan, group: Group, settings: Settings) -> None:
+    def __init__(self, number: int, model: Any, plan: Plan, group: Group, settings: Settings) -> None:
         self.number, self.plan, self.group, self.timeout = number, plan, group, settings.timeout
         self.fast_path = FastPath(model, plan, group, settings.fast)
         self._modules = weakref.WeakValueDictionary(model.named_modules())
         self._heads = Heads(plan, group)
+        rotary = getattr(model.base_model, "rotary_emb", None)
+        self._rotary: Any = rotary if getattr(rotary, "rope_type", None) == "dynamic" else None
+        self._rope_states = [self._rotary and (self._rotary.inv_freq, self._rotary.max_seq_len_cached)] * group.size
 
     def module(self, path: str = "") -> Any:
         if (module := self._modules.get(path)) is None:
@@ -95,9 +97,18 @@ class Engine:
         """Collective. Runs stock Transformers on one request, which every rank has by now."""
         module = self.module(request.path)
         dtype = getattr(torch, request.autocast) if request.autocast else None
-        with torch.autocast(self.group.device.type, dtype, enabled=dtype is not None):
+        with torch.autocast(self.group.device.type, dtype, enabled=dtype is not None), self._rope_of(turn.members):
             if request.defaults is None:
                 call = partial(module.forward, *request.args, **request.kwargs)
             else:
                 call = partial(module.generate_in_turn, turn, request.defaults, {**request.kwargs, **request.private})
             return self._heads.around(call, [*request.args, *request.kwargs.values()])
+
+    @contextlib.contextmanager
+    def _rope_of(self, members: Sequence[int]) -> Iterator[None]:
+        """Dynamic RoPE remembers the longest call so far. A rank must not feel the calls that it ran for others."""
+        if rotary := self._rotary:
+            rotary.inv_freq, rotary.max_seq_len_cached = self._rope_states[members[0]]
+        yield
+        for member in members if rotary else ():
+            self._rope_states[member] = (rotary.inv_freq, rotary.max_seq_len_cached)

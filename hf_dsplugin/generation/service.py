@@ -77,7 +77,8 @@ class Service:
         own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)
 
         result = None
-        with entering(self._group, Scope.SHARED):
+        # Each request brings its own autocast state: this rank's must not reach the others' requests.
+        with entering(self._group, Scope.SHARED), torch.autocast(self._group.device.type, enabled=False):
             for number in dict.fromkeys(offer.model for offer in members if offer.batchable):
                 if own and own.batchable and own.model == number:
                     result = self._engine(number).decode(request, members[own])

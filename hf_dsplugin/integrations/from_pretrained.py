@@ -1,13 +1,15 @@
-"""Gives `from_pretrained` its `ds_plugin` argument, through three seams. Without the argument, each is stock."""
+"""Gives `from_pretrained` its `ds_plugin` argument. Without the argument, everything patched here is stock."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
 from transformers import PreTrainedModel, modeling_utils
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from hf_dsplugin.errors import SettingError
-from hf_dsplugin.integrations.load import Load
+from hf_dsplugin.integrations.load import Load, loading_together
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.settings import launched_with_plugin
 
@@ -22,33 +24,49 @@ def _plugin_for(argument: Any) -> DSPlugin | None:
     raise SettingError(f"ds_plugin must be a DSPlugin, or False to load as stock does, not {argument!r}.")
 
 
-def install() -> None:
-    stock_from_pretrained = PreTrainedModel.from_pretrained.__func__
-    stock_get_quantizer = modeling_utils.get_hf_quantizer
-    stock_load_weights = PreTrainedModel._load_pretrained_model
+def _divert(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        load = _load.get()
+        return ours(load, stock, *args, **kwargs) if load else stock(*args, **kwargs)
 
-    @wraps(stock_from_pretrained)
+    return step
+
+
+def _model_from_pretrained(stock: Callable[..., Any]) -> Any:
+    @wraps(stock)
     def from_pretrained(cls: Any, *args: Any, ds_plugin: Any = None, **kwargs: Any) -> Any:
         plugin = _plugin_for(ds_plugin)
         load = plugin and Load(plugin, cls)
         token = _load.set(load)
         try:
-            if load is None:
-                return stock_from_pretrained(cls, *args, **kwargs)
-            return load.run(stock_from_pretrained, args, kwargs)
+            return load.run(stock, args, kwargs) if load else stock(cls, *args, **kwargs)
         finally:
             _load.reset(token)
 
-    @wraps(stock_get_quantizer)
-    def get_quantizer(*args: Any, **kwargs: Any) -> Any:
-        load = _load.get()
-        return load.on_config(stock_get_quantizer, *args, **kwargs) if load else stock_get_quantizer(*args, **kwargs)
+    return classmethod(from_pretrained)
 
-    @wraps(stock_load_weights)
-    def load_weights(*args: Any, **kwargs: Any) -> Any:
-        load = _load.get()
-        return load.on_weights(stock_load_weights, *args, **kwargs) if load else stock_load_weights(*args, **kwargs)
 
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)
-    modeling_utils.get_hf_quantizer = get_quantizer
-    PreTrainedModel._load_pretrained_model = staticmethod(load_weights)
+def _auto_from_pretrained(stock: Callable[..., Any]) -> Any:
+    @wraps(stock)
+    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if (plugin := _plugin_for(kwargs.get("ds_plugin"))) is None:
+            return stock(cls, *args, **kwargs)
+        with loading_together(plugin):  # from here on, so that the others hear if this rank can't find the config
+            return stock(cls, *args, **kwargs | {"ds_plugin": plugin})
+
+    return classmethod(from_pretrained)
+
+
+def install() -> None:
+    PreTrainedModel.from_pretrained = _model_from_pretrained(PreTrainedModel.from_pretrained.__func__)
+    for auto_class in (_BaseAutoModelClass, *_BaseAutoModelClass.__subclasses__()):
+        if own := vars(auto_class).get("from_pretrained"):  # each has a copy, for the sake of its docstring
+            auto_class.from_pretrained = _auto_from_pretrained(own.__func__)
+    modeling_utils.get_hf_quantizer = _divert(modeling_utils.get_hf_quantizer, Load.on_config)
+    modeling_utils._get_resolved_checkpoint_files = _divert(
+        modeling_utils._get_resolved_checkpoint_files, Load.on_files
+    )
+    PreTrainedModel._load_pretrained_model = staticmethod(
+        _divert(PreTrainedModel._load_pretrained_model, Load.on_weights)
+    )

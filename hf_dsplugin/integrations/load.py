@@ -54,6 +54,13 @@ def empty_model(model_class: Any, config: PreTrainedConfig, dtype: Any) -> Any:
         )
 
 
+def loading_together(plugin: DSPlugin) -> contextlib.AbstractContextManager[None]:
+    world = plugin.world()
+    if world.main_runs_alone:
+        raise UnsupportedError("Load the model on every rank before run_on_main, or pass ds_plugin=False.")
+    return world.channel.call(plugin.settings.timeout)
+
+
 class Load:
     def __init__(self, plugin: DSPlugin, model_class: Any) -> None:
         self._plugin, self._settings, self._class = plugin, plugin.settings, model_class
@@ -64,11 +71,9 @@ class Load:
 
     def run(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._world = world = self._plugin.world()
-        if world.main_runs_alone:
-            raise UnsupportedError("Load the model on every rank before run_on_main, or pass ds_plugin=False.")
         self._source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         self._dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
-        with world.channel.call(self._settings.timeout), self._cleanup:
+        with loading_together(self._plugin), self._cleanup:
             self._check_arguments(kwargs)
             settings = {name: value for name, value in vars(self._settings).items() if name != "max_memory"}
             world.channel.agree(
@@ -98,6 +103,12 @@ class Load:
         saved_quantized = getattr(config, "quantization_config", None) is not None
         return stock(config, None if saved_quantized else self._quantization, device_map, *args, **kwargs)
 
+    def on_files(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """In the place of `_get_resolved_checkpoint_files`: vets the files before anything else opens them."""
+        files, index = stock(*args, **kwargs)
+        self._stored = list_tensors(files)
+        return files, index
+
     def on_weights(
         self,
         stock: Callable[..., Any],
@@ -113,7 +124,7 @@ class Load:
                 raise UnsupportedError("An adapter can't be loaded with tp_size > 1 or quantization. Merge it first.")
             return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
 
-        world, stored = self._world, list_tensors(checkpoint_files)
+        world, stored = self._world, self._stored
         config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
         world.channel.agree({"dtype": load_config.dtype, "quantization": _describe(self._quantization)})
         world.channel.agree(

@@ -10,17 +10,28 @@ from hf_dsplugin.kernels.pointwise import Rotation, rotate_and_store, swiglu
 
 @triton.jit
 def _load_columns(pointer, columns, K: tl.constexpr, BLOCK_K: tl.constexpr, POLICY: tl.constexpr):
+    # A thread takes 8 values of any dtype. Otherwise int8 weights and their inputs would meet through shared memory.
+    at = tl.max_contiguous(pointer + columns, [1, 8])
     if K % BLOCK_K == 0:
-        return tl.load(pointer + columns, eviction_policy=POLICY)
+        return tl.load(at, eviction_policy=POLICY)
     else:
-        return tl.load(pointer + columns, columns < K, 0, eviction_policy=POLICY)
+        return tl.load(at, columns < K, 0, eviction_policy=POLICY)
+
+
+@triton.jit
+def _to_float(weights, MAGIC: tl.constexpr):
+    if weights.dtype == tl.int8 and MAGIC:
+        # The conversion instruction is too slow to keep up with memory. Near 1.5 x 2^23, floats count in integers.
+        return (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    else:
+        return weights.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["slot"])
 def _gemv(
     x, weight, scales, bias, gain, eps, residual, out, cos, sin, table, slot,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, MAGIC: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.minimum(index, N - 1)
@@ -31,7 +42,7 @@ def _gemv(
 
     weights = _load_columns(tile, columns, K, BLOCK_K, "evict_first")
     await_inputs(OVERLAP)
-    products = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    products = tl.zeros((BLOCK_N, BLOCK_K // 8), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for k in tl.static_range(0, K, BLOCK_K):
         if k > 0:
@@ -40,7 +51,7 @@ def _gemv(
         if gain is not None:
             squares += inputs * inputs
             inputs *= _load_columns(gain, k + columns, K, BLOCK_K, "").to(tl.float32)
-        products += weights.to(tl.float32) * inputs
+        products += tl.sum(tl.reshape(_to_float(weights, MAGIC) * inputs, (BLOCK_N, BLOCK_K // 8, 8)), 2)
 
     result = tl.sum(products, 1)
     if gain is not None:  # RMS norm divides the input by one number, so it can divide the output instead
@@ -63,9 +74,12 @@ def _gemv(
         tl.store(out + index, result, index < N)
 
 
+MAGIC = True
+
+
 def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int, int]:
     """Rows, columns and warps of a program."""
-    return 4, min(2048, triton.next_power_of_2(inputs)), 4
+    return 8 // min(itemsize, 2), min(1024, max(16, triton.next_power_of_2(inputs))), 4
 
 
 def gemv(
@@ -89,6 +103,6 @@ def gemv(
     block_n, block_k, warps = _tile(outputs, inputs, weight.itemsize)
     _gemv[(triton.cdiv(outputs, block_n),)](
         x, weight, scales, bias, *(norm or (None, 0.0)), residual, out, cos, sin, table, slot,
-        outputs, inputs, span, heads, kv_heads, block_n, block_k, num_warps=warps, **overlap(x),
+        outputs, inputs, span, heads, kv_heads, block_n, block_k, MAGIC, num_warps=warps, **overlap(x),
     )  # fmt: skip
     return out

@@ -1,0 +1,157 @@
+"""The fast path runs where it may, says why where it may not, and never changes the result."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from hf_dsplugin import why_not_fast
+from hf_dsplugin.fast.decoder import Decoder
+from tests.models import (
+    DEVICE,
+    ON_GPU,
+    SMOLLM,
+    assert_generates_as_stock,
+    checkpoint,
+    load,
+    prompts,
+    sharded,
+    stock,
+)
+from tests.ranks import on_ranks
+from tests.test_quantization import TEXT
+
+CALL = {"max_new_tokens": 8}
+
+
+def fresh_stock():
+    return AutoModelForCausalLM.from_pretrained(checkpoint("llama")).to(DEVICE)
+
+
+@on_ranks(1)
+def test_reasons(rank):
+    model, inputs = sharded("llama", 1), prompts(5, 3)
+    for kwargs, reason in [
+        ({}, None),
+        ({"do_sample": True, "top_p": 0.5, "return_dict_in_generate": True}, None),
+        ({"num_beams": 2}, "beam search"),
+        ({"use_cache": False}, "use_cache"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"attention_mask": inputs["attention_mask"].flip(1)}, "padding"),
+        ({"position_ids": torch.arange(5, device=DEVICE).repeat(2, 1)}, "position_ids"),
+        ({}, None),
+    ]:
+        with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+            model.generate(**inputs | kwargs, **CALL)
+        assert forward.called == (reason is None)
+        assert (
+            reason in why_not_fast(model, **inputs | kwargs) if reason else not why_not_fast(model, **inputs | kwargs)
+        )
+    assert why_not_fast(sharded("llama", 1, fast=False), **inputs) == "fast=False"
+    assert "DSPlugin" in why_not_fast(stock("llama"), **inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_it_follows_changes_to_the_model(rank, tp_size):
+    model, oracle = load(checkpoint("llama"), tp_size), fresh_stock()
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
+    assert addresses == [parameter.data_ptr() for parameter in model.parameters()], "the weights were copied"
+    for change, reason in [
+        (lambda m: m.model.layers[0].self_attn.k_proj.weight.data.mul_(2), None),
+        (
+            lambda m: setattr(m.model.layers[1].mlp.up_proj.weight, "data", -m.model.layers[1].mlp.up_proj.weight.data),
+            None,
+        ),
+        (lambda m: setattr(m.model.layers[0].self_attn, "scaling", 1.0), None),
+        (lambda m: m.double(), "float64"),
+        (lambda m: m.float(), None),
+        (lambda m: m.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 3), "hook"),
+        (lambda m: setattr(m.model.layers[1].mlp, "act_fn", torch.nn.Tanh()), "replaced"),
+    ]:
+        change(model), change(oracle)
+        assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
+        assert reason in why_not_fast(model, **prompts(5)) if reason else not why_not_fast(model, **prompts(5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_a_model_that_it_misreads_fails_the_check(rank, tp_size, dtype):
+    model, own = load(checkpoint("llama"), tp_size, dtype=dtype), load(checkpoint("llama"), tp_size, False, dtype=dtype)
+    model.generate(**prompts(5), **CALL)
+    with patch.object(LlamaMLP, "forward", lambda mlp, x: mlp.down_proj(mlp.gate_proj(x).relu() * mlp.up_proj(x))):
+        assert_generates_as_stock(model, own, **prompts(5), **CALL)
+        assert "differ from the model's own" in why_not_fast(model, **prompts(5))
+    assert why_not_fast(model, **prompts(5)) is None
+
+
+def bf16_errors(path, ids, tp_size):
+    """How far from fp32 the fast path's logits are, and stock bf16's, on the same tokens."""
+    model, prompt = load(path, tp_size, dtype=torch.bfloat16), ids.shape[1] // 2
+    output = model.generate(
+        ids[:, :prompt],
+        max_length=ids.shape[1],
+        prefix_allowed_tokens_fn=lambda row, so_far: [ids[row, len(so_far)].item()],
+        return_dict_in_generate=True,
+        output_logits=True,
+        eos_token_id=None,
+    )
+    assert why_not_fast(model, ids) is None
+    with torch.no_grad():
+        exact, theirs = (
+            AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(DEVICE)(ids).logits[:, prompt - 1 : -1]
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    return (torch.stack(output.logits, 1) - exact).norm(), (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_bf16_is_as_accurate_as_stock_on_smollm2(rank, tp_size):
+    ids = AutoTokenizer.from_pretrained(SMOLLM)(TEXT, return_tensors="pt").input_ids[:, :96].to(DEVICE)
+    ours, theirs = bf16_errors(SMOLLM, ids, tp_size)
+    assert ours < 1.2 * theirs, (ours, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_bf16_is_as_accurate_as_stock(rank, tp_size):
+    for lengths in ([48], [48, 48]):
+        ours, theirs = bf16_errors(checkpoint("blocks"), prompts(*lengths)["input_ids"], tp_size)
+        assert ours < 1.2 * theirs, (ours, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_steps_replay_one_graph_without_waiting_for_the_device(rank, tp_size):
+    model, inputs = sharded("llama", tp_size), prompts(5)
+    model.generate(**inputs, **CALL)
+
+    class ForbidSynchronizing:
+        calls = 0
+
+        def put(self, tokens):
+            self.calls += 1
+            torch.cuda.set_sync_debug_mode("error" if 1 < self.calls < 270 else "default")
+
+        def end(self):
+            pass
+
+    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+        settings = {
+            "do_sample": True,
+            "top_p": 0.9,
+            "repetition_penalty": 1.1,
+            "min_new_tokens": 280,
+            "max_new_tokens": 280,
+        }
+        model.generate(**inputs, **settings, streamer=ForbidSynchronizing())
+    assert forward.call_count == 1, "only the prompt runs outside the graph, though the cache grows"
