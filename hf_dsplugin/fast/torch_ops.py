@@ -40,6 +40,9 @@ class TorchOps:
             return result if bias is None else result.add_(bias)
         if projection.scales is not None:
             return int8_linear(x, weight, projection.scales, bias)
+        if x.is_cpu and x.dtype == torch.float32 and 1 < len(x) <= 4:  # this way round, MKL reads the weights once
+            result = torch.mm(weight, x.T).T.contiguous()
+            return result if bias is None else result.add_(bias)
         return F.linear(x, weight, bias)
 
     def project(

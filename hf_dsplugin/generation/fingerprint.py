@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MaxTimeCriteria, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, MaxTimeCriteria, PreTrainedModel, PreTrainedTokenizerBase
 
 _HOST_BYTES = 1 << 20  # larger tensors are summed where they are
 _DATA = (int, float, str, bytes, tuple, list, set, frozenset, dict, Tensor, type(None))
@@ -54,6 +54,8 @@ def _stand_in(value: Any) -> tuple[Any, ...] | None:
         return (value.__name__,)
     if isinstance(value, PreTrainedModel):
         return type(value), value.name_or_path, value.generation_config
+    if isinstance(value, GenerationConfig):  # it also keeps a `hash()`, which differs between processes
+        return tuple(sorted((name, item) for name, item in vars(value).items() if name != "_original_object_hash"))
     if isinstance(value, PreTrainedTokenizerBase):
         return type(value), value.vocab_size
     if isinstance(value, MaxTimeCriteria):  # each rank started its clock at its own moment

@@ -19,8 +19,8 @@ def _load_columns(pointer, columns, K: tl.constexpr, BLOCK_K: tl.constexpr, POLI
 
 
 @triton.jit
-def _to_float(weights, MAGIC: tl.constexpr):
-    if weights.dtype == tl.int8 and MAGIC:
+def _to_float(weights):
+    if weights.dtype == tl.int8:
         # The conversion instruction is too slow to keep up with memory. Near 1.5 x 2^23, floats count in integers.
         return (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
     else:
@@ -31,7 +31,7 @@ def _to_float(weights, MAGIC: tl.constexpr):
 def _gemv(
     x, weight, scales, bias, gain, eps, residual, out, cos, sin, table, slot,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, MAGIC: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.minimum(index, N - 1)
@@ -51,7 +51,7 @@ def _gemv(
         if gain is not None:
             squares += inputs * inputs
             inputs *= _load_columns(gain, k + columns, K, BLOCK_K, "").to(tl.float32)
-        products += tl.sum(tl.reshape(_to_float(weights, MAGIC) * inputs, (BLOCK_N, BLOCK_K // 8, 8)), 2)
+        products += tl.sum(tl.reshape(_to_float(weights) * inputs, (BLOCK_N, BLOCK_K // 8, 8)), 2)
 
     result = tl.sum(products, 1)
     if gain is not None:  # RMS norm divides the input by one number, so it can divide the output instead
@@ -74,12 +74,13 @@ def _gemv(
         tl.store(out + index, result, index < N)
 
 
-MAGIC = True
-
-
 def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int, int]:
-    """Rows, columns and warps of a program."""
-    return 8 // min(itemsize, 2), min(1024, max(16, triton.next_power_of_2(inputs))), 4
+    """Rows, columns and warps of a program. From a sweep on an H100: autotuning would cost a minute at start-up."""
+    if inputs * itemsize >= 8192:
+        return 4, 2048, 8
+    if itemsize == 1 and inputs >= 2048 and outputs > 4096:
+        return 8, 2048, 4
+    return 4, min(1024, max(16, triton.next_power_of_2(inputs))), 4
 
 
 def gemv(
@@ -103,6 +104,6 @@ def gemv(
     block_n, block_k, warps = _tile(outputs, inputs, weight.itemsize)
     _gemv[(triton.cdiv(outputs, block_n),)](
         x, weight, scales, bias, *(norm or (None, 0.0)), residual, out, cos, sin, table, slot,
-        outputs, inputs, span, heads, kv_heads, block_n, block_k, MAGIC, num_warps=warps, **overlap(x),
+        outputs, inputs, span, heads, kv_heads, block_n, block_k, num_warps=warps, **overlap(x),
     )  # fmt: skip
     return out

@@ -40,9 +40,11 @@ def _tile(tokens: int, outputs: int, itemsize: int) -> tuple[int, int, int, int,
     """Tokens, rows and columns of a program, its warps and its pipeline stages."""
     if itemsize == 4:
         return 16, 32, 32, 4, 2
+    few_rows = outputs <= 4096  # large tiles would leave multiprocessors idle
     if tokens > 64:
-        return 128, 64, 64, 4, 4
-    return (16 if tokens <= 16 else 32), (64 if outputs > 8192 else 32), 256, 4, 3
+        return (64, 64, 128, 4, 3) if few_rows else (128, 64, 64, 4, 4)
+    block_m = 16 if tokens <= 16 else 32
+    return (block_m, 16, 256, 2, 3) if few_rows else (block_m, 32, 256, 4, 3)
 
 
 def matmul(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hf_dsplugin.sharding.plan import Part
 from hf_dsplugin.sharding.shard import Shard
 
-_KERNEL_TOKENS = 512  # past this, converting the matrix once and calling cuBLAS is faster
+_KERNEL_TOKENS = 256  # past this, converting the matrix once and calling cuBLAS is faster
 _CPU_KERNEL_TOKENS = 16
 _CPU_PIECE = 1 << 18  # weights converted at a time: they stay in the cache for the product
 
