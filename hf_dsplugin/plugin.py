@@ -22,8 +22,8 @@ class DSPlugin:
 
     Args:
         tp_size: Ranks that split each layer. "auto" takes the smallest that fits; the rest hold replicas.
-        zero_stage: 0. Stage 3 is refused at load.
-        offload: None. "cpu" and "disk" are refused at load.
+        zero_stage: 3 also partitions the weights across the replicas.
+        offload: "cpu" or "disk": where the weights rest between calls, and during one if they exceed the budget.
         max_memory: Each rank's budget, in bytes or as text such as "22GiB". By default, what its device has free.
         timeout: Seconds to wait for an absent rank. By default 600.
         fast: False always runs the model's own forward.

@@ -59,7 +59,13 @@ CONFIGS = {
     "qwen2": ("qwen2", _LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 24}),
     "opt": ("opt", {"ffn_dim": 90, "word_embed_proj_dim": 48, "max_position_embeddings": 160}),
-    "gpt2": ("gpt2", {}),
+    "deep": ("llama", _LLAMA | {"num_hidden_layers": 8, "vocab_size": 1001}),  # its embedding outweighs two layers
+    "gpt2": ("gpt2", {"max_position_embeddings": 64}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4, "intermediate_size": 96}),
+    "gemma2": ("gemma2", _LLAMA | {"vocab_size": 1001}),
+    "mamba": ("mamba", {"state_size": 4}),
+    "t5": ("t5", {"d_ff": 90, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
+    "bert": ("bert", {"intermediate_size": 90, "max_position_embeddings": 64, "vocab_size": 1001}),
     # Its input widths are multiples of 64, as 4-bit weights need, though a rank's slices of them are not.
     "blocks": (
         "llama",

@@ -230,7 +230,8 @@ def test_soak(rank, world, nodes, rounds):
 
         hook = None
         if rank == culprit and fault == "layer":
-            hook = models[family].lm_head.register_forward_pre_hook(lambda *_, bomb=Explode(after): bomb.put())  # noqa: B008
+            bomb = Explode(after)
+            hook = models[family].lm_head.register_forward_pre_hook(lambda *_, bomb=bomb: bomb.put())
         elif rank == culprit and (fault == "token" or method == "forward"):
             call["input_ids"][0, -1] = 5000
         elif rank == culprit:

@@ -170,8 +170,6 @@ def test_bad_checkpoints_and_arguments_are_refused_on_every_rank(rank):
     for settings, cause in [
         ({"tp_size": 3}, "multiple of 3 ranks"),
         ({"tp_size": 10}, "9 attention heads"),
-        ({"zero_stage": 3}, "zero_stage"),
-        ({"offload": "cpu"}, "offload"),
     ]:
         with pytest.raises(DSPluginError, match=cause):
             AutoModelForCausalLM.from_pretrained(good, ds_plugin=DSPlugin(**settings))

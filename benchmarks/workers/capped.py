@@ -8,7 +8,7 @@ import torch
 from hf_dsplugin import DSPlugin
 
 from .loaders import pretrained
-from .memory import MB, HostPeak, bytes_read
+from .memory import MB, HostPeak, bytes_read, planned_peak
 from .timing import generate_seconds, random_prompts, timed
 
 
@@ -32,6 +32,7 @@ def run(path: str, gib: float, prompt_tokens: int, new_tokens: int) -> Iterator[
     yield {"generate s": generate_seconds(model, random_prompts(model, 1, prompt_tokens), new_tokens)}
     if torch.cuda.is_available():
         yield {
+            "planned peak MB": planned_peak(model, 1, prompt_tokens + new_tokens) / MB,
             "peak allocated MB": torch.cuda.max_memory_allocated() / MB,
             "peak reserved MB": torch.cuda.max_memory_reserved() / MB,
         }

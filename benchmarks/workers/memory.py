@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Self
 
+from transformers import PreTrainedModel
+
 MB = 1e6
 _MAPPING = re.compile(rb" ([r-][w-][x-][ps]) [0-9a-f]{8,} .*?\nRss: +(\d+).*?\nAnonymous: +(\d+)", re.DOTALL)
 
@@ -61,3 +63,11 @@ def bytes_read() -> float:
     """What read calls have returned so far (rchar); pages of a mapped file don't count. NaN where it isn't kept."""
     counters = Path("/proc/self/io")
     return int(counters.read_text().split()[1]) if counters.exists() else float("nan")
+
+
+def planned_peak(model: PreTrainedModel, batch: int, context: int) -> int:
+    """What the planner predicts for this rank's device."""
+    from hf_dsplugin.sharding.memory import Workload, working_bytes
+
+    plan = model.ds_engine.plan
+    return plan.weight_bytes + sum(working_bytes(model, plan, Workload(batch, context), on_gpu=True))

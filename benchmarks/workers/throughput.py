@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import CompileConfig, PreTrainedModel
 
 from ..contenders import CONTENDERS
 from .loaders import loader
-from .memory import MB, HostPeak
+from .memory import MB, HostPeak, planned_peak
 from .timing import generate_seconds, random_prompts, timed
 
 TOP_P = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}  # Llama 3's own settings
@@ -44,7 +45,12 @@ def run(
         warm_up = call()
         if index == 0:
             yield {"first call s": warm_up}
+        if plans := device == "cuda" and contender.library == "dsplugin" and not settings:
+            torch.cuda.reset_peak_memory_stats()
         yield {f"{label} tokens/s": batch * new_tokens / statistics.median(call() for _ in range(repeats))}
+        if plans:
+            planned = planned_peak(model, batch, prompt_tokens + new_tokens)
+            yield {f"{label} planned / peak": planned / torch.cuda.max_memory_allocated()}
 
     if dist.is_initialized():
         dist.barrier()

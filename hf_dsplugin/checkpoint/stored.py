@@ -4,11 +4,13 @@ import hashlib
 import json
 import math
 import mmap
+import os
 import pickle
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -43,7 +45,8 @@ class Stored:
     path: Path
     dtype: torch.dtype
     shape: tuple[int, ...]
-    source: int | Tensor  # an offset in a safetensors file, or a tensor of a PyTorch file
+    source: int | Callable[[], Tensor]  # an offset in the file, or what gives the whole tensor
+    version: tuple[int, ...] = ()  # of the file, when its header was read
 
     @property
     def nbytes(self) -> int:
@@ -64,13 +67,15 @@ class Stored:
         itemsize = self.dtype.itemsize
         row_bytes, wanted = self.width * itemsize, slice(columns.start * itemsize, columns.stop * itemsize)
         out = buffer[: len(rows) * len(columns) * itemsize].view(len(rows), -1)
-        if isinstance(self.source, Tensor):
-            out.copy_(self.source.reshape(-1).view(torch.uint8).view(-1, row_bytes)[rows.start : rows.stop, wanted])
+        if callable(self.source):
+            out.copy_(self.source().reshape(-1).view(torch.uint8).view(-1, row_bytes)[rows.start : rows.stop, wanted])
             return out.view(self.dtype)
 
         start, length = self.source + rows.start * row_bytes, len(rows) * row_bytes
         try:
             with self.path.open("rb") as file:
+                if self.version not in ((), _version(file)):
+                    raise OSError("the file has changed since the model was loaded")
                 if len(columns) == self.width:
                     file.seek(start)
                     if file.readinto(out.numpy()) != length:  # type: ignore[arg-type]
@@ -84,8 +89,24 @@ class Stored:
         return out.view(self.dtype)
 
     def read_bytes(self, span: range) -> bytes:
-        flat = self.viewed_as((self.nbytes,), torch.uint8)
-        return flat.read(span, range(1), torch.empty(len(span), dtype=torch.uint8)).numpy().tobytes()
+        return self._read_span(span).numpy().tobytes()
+
+    def read_whole(self) -> Tensor:
+        return self._read_span(range(self.nbytes)).view(self.dtype).view(self.shape)
+
+    def equals(self, other: "Stored") -> bool:
+        spans = (range(start, min(start + (1 << 22), self.nbytes)) for start in range(0, self.nbytes, 1 << 22))
+        alike = (self.dtype, self.shape) == (other.dtype, other.shape)
+        return alike and all(self.read_bytes(span) == other.read_bytes(span) for span in spans)
+
+    def _read_span(self, span: range) -> Tensor:
+        buffer = torch.empty(len(span), dtype=torch.uint8, device="cpu")
+        return self.viewed_as((self.nbytes,), torch.uint8).read(span, range(1), buffer).view(-1) if span else buffer
+
+
+def _version(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def list_tensors(files: Iterable[str]) -> dict[str, Stored]:
@@ -104,8 +125,11 @@ def _list_safetensors(path: Path) -> list[Stored]:
     with safe_open(path, framework="np"), path.open("rb") as file:  # the library validates, but hides the offsets
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
+        start, version = file.tell(), _version(file)
         return [
-            Stored(name, path, _DTYPES[entry["dtype"]], tuple(entry["shape"]), file.tell() + entry["data_offsets"][0])
+            Stored(
+                name, path, _DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0], version
+            )
             for name, entry in header.items()
         ]
 
@@ -113,8 +137,8 @@ def _list_safetensors(path: Path) -> list[Stored]:
 def _list_pytorch(path: Path) -> list[Stored]:
     # Only the zip format, the default since PyTorch 1.6, can be mapped. An older file is read whole.
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    tensors = {name: value.detach().contiguous() for name, value in state.items() if isinstance(value, Tensor)}
-    return [Stored(name, path, value.dtype, tuple(value.shape), value) for name, value in tensors.items()]
+    tensors = {name: value.detach() for name, value in state.items() if isinstance(value, Tensor)}
+    return [Stored(name, path, value.dtype, tuple(value.shape), value.contiguous) for name, value in tensors.items()]
 
 
 def identify(tensors: Mapping[str, Stored]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import torch
@@ -24,38 +24,51 @@ class Transfer:
     rows: range
     columns: range
     target: Tensor | Callable[[slice, Tensor], None]  # [rows, columns], or a function of some rows and their values
+    wanted: range  # the target's rows that are to be filled
 
     @property
-    def nbytes(self) -> int:
-        return len(self.rows) * len(self.columns) * self.stored.dtype.itemsize
+    def row_bytes(self) -> int:
+        return len(self.columns) * self.stored.dtype.itemsize
 
-    def pieces(self) -> Iterator[slice]:
-        step = max(1, PIECE_BYTES // (len(self.columns) * self.stored.dtype.itemsize or 1))
-        return (slice(start, start + step) for start in range(0, len(self.rows) if self.columns else 0, step))
+    def pieces(self) -> list[slice]:
+        starts = self.wanted[:: max(1, PIECE_BYTES // self.row_bytes)] if self.columns else range(0)
+        return [slice(start, min(start + starts.step, self.wanted.stop)) for start in starts]
 
 
-class Streamer(contextlib.AbstractContextManager["Streamer"]):
+def _prepare_thread(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+class Streamer:
+    """Its threads end, and their buffers go, when it does."""
+
     def __init__(self, device: torch.device, ranks_on_host: int) -> None:
         self._device = device
+        self._on_progress: Callable[[int], object] = lambda nbytes: None
         threads = min(_MAX_THREADS, max(2, (os.cpu_count() or 1) // ranks_on_host))
-        self._pool = ThreadPoolExecutor(threads, "dsplugin-load", self._prepare_thread)
+        self._pool = ThreadPoolExecutor(threads, "dsplugin-load", _prepare_thread, (device,))
         self._local = threading.local()
 
-    def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+    @contextlib.contextmanager
+    def reporting(self, on_progress: Callable[[int], object]) -> Iterator[None]:
+        silent, self._on_progress = self._on_progress, on_progress
+        try:
+            yield
+        finally:
+            self._on_progress = silent
 
-    def run(self, transfers: Iterable[Transfer], on_progress: Callable[[int], None]) -> None:
+    def run(self, transfers: Iterable[Transfer]) -> None:
         """Starts on each transfer as the iterable yields it, so that allocation overlaps reading."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # our streams may be handed memory that earlier work still uses
         pending = [self._pool.submit(self._move, t, piece) for t in transfers for piece in t.pieces()]
-        for moved in pending:
-            on_progress(moved.result())
-
-    def _prepare_thread(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            torch.cuda.set_stream(torch.cuda.Stream())
+        try:
+            for moved in pending:
+                self._on_progress(moved.result())
+        finally:  # after a failure, no thread may go on writing to memory that the caller frees
+            wait([moved for moved in pending if not moved.cancel()])
 
     @torch.inference_mode()  # the caller's mode is not this thread's, and only this one may write to any tensor
     def _move(self, transfer: Transfer, piece: slice) -> int:
@@ -64,9 +77,9 @@ class Streamer(contextlib.AbstractContextManager["Streamer"]):
         if not on_gpu and isinstance(target, Tensor) and target.dtype == stored.dtype:
             return stored.read(rows, transfer.columns, target[piece].view(-1).view(torch.uint8)).nbytes
 
-        local, size = self._local, max(PIECE_BYTES, transfer.nbytes // len(transfer.rows))
+        local, size = self._local, max(PIECE_BYTES, transfer.row_bytes)
         if len(getattr(local, "buffer", ())) < size:
-            local.buffer = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
+            local.buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         values = stored.read(rows, transfer.columns, local.buffer)
         if not isinstance(target, Tensor):
             target(piece, values.to(self._device, non_blocking=True))

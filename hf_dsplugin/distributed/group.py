@@ -1,4 +1,4 @@
-"""A tensor-parallel group: collectives inside numbered calls, on a transport that is replaced after a fault."""
+"""A TP or DP group: collectives inside numbered calls, on a transport that is replaced after a fault."""
 
 import contextlib
 import threading
@@ -77,8 +77,13 @@ class Group:
         if self.size == 1:
             return tensor[None]
         gathered = tensor.new_empty(self.size, *tensor.shape)
-        self._run(lambda transport: transport.all_gather(gathered, tensor.contiguous()))
+        self.gather_into(gathered, tensor.contiguous())
         return gathered
+
+    def gather_into(self, gathered: Tensor, tensor: Tensor) -> None:
+        """`tensor` may be this rank's row of `gathered`; in a group of one it must be."""
+        if self.size > 1:
+            self._run(lambda transport: transport.all_gather(gathered, tensor))
 
     def concatenate(self, tensor: Tensor, dim: int, widths: Sequence[int]) -> Tensor:
         """Joins the first `widths[rank]` entries of each rank's tensor along `dim`."""

@@ -44,5 +44,9 @@ class Mesh:
     def tp_group(self, rank: int) -> tuple[int, ...]:
         return self.tp_groups[self.dp_rank(rank)]
 
+    def dp_group(self, rank: int) -> tuple[int, ...]:
+        """The ranks that hold the same slices as this one."""
+        return tuple(group[self.tp_rank(rank)] for group in self.tp_groups)
+
     def tp_rank(self, rank: int) -> int:
         return self.tp_group(rank).index(rank)

@@ -41,7 +41,7 @@ class World:
         self.main_runs_alone = False  # inside `run_on_main`
         self._links: dict[int, Link] = {}
         self._channels: dict[str, Channel] = {}
-        self._groups: dict[tuple[int, ...], Group] = {}
+        self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._store: dist.Store | None = None
         self._owns_process_group = self.size > 1 and not dist.is_initialized()
 
@@ -73,16 +73,22 @@ class World:
             self._start()
 
     def tp_group(self, mesh: Mesh) -> Group:
-        ranks = mesh.tp_group(self.rank)
-        if ranks not in self._groups:
-            channel = self._open_channel(f"tp{len(ranks)}-{ranks[0]}", ranks)
-            one_node = len({self.nodes[rank] for rank in ranks}) == 1
-            self._groups[ranks] = Group(channel, self._store, self.device, mesh.dp_rank(self.rank), one_node)
-        return self._groups[ranks]
+        return self._group("tp", mesh.tp_group(self.rank), mesh)
 
-    def groups_with(self, rank: int) -> list[Group]:
-        """The groups in use that this rank shares with another."""
-        return [group for ranks, group in self._groups.items() if rank in ranks and group.size > 1]
+    def dp_group(self, mesh: Mesh, partitioned: bool) -> Group:
+        """The ranks that hold one copy of this rank's slices between them."""
+        return self._group("dp", mesh.dp_group(self.rank) if partitioned else (self.rank,), mesh)
+
+    def shared_groups(self, axis: str) -> list[Group]:
+        """The "tp" or "dp" groups in use that have other ranks in them."""
+        return [group for (kind, _), group in self._groups.items() if kind == axis and group.size > 1]
+
+    def _group(self, axis: str, ranks: tuple[int, ...], mesh: Mesh) -> Group:
+        if (axis, ranks) not in self._groups:
+            channel = self._open_channel(f"{axis}{len(ranks)}-{ranks[0]}", ranks)
+            one_node = len({self.nodes[rank] for rank in ranks}) == 1
+            self._groups[axis, ranks] = Group(channel, self._store, self.device, mesh.dp_rank(self.rank), one_node)
+        return self._groups[axis, ranks]
 
     def _open_channel(self, name: str, ranks: tuple[int, ...]) -> Channel:
         self._channels[name] = Channel(name, self.rank, ranks, self._links)

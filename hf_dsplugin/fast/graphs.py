@@ -1,5 +1,6 @@
 """Decode steps as CUDA graphs: one for each batch size, whatever the length of the cache."""
 
+import functools
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -20,11 +21,15 @@ class _Captured:
     logits: Tensor
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # only one, because cuBLAS keeps a workspace for every stream that it meets
+
+
 class StepGraphs:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._graphs: OrderedDict[int, _Captured] = OrderedDict()
-        self._stream = torch.cuda.Stream()
         decoder.group.graph_owners.add(self)
 
     def drop_graphs(self) -> None:
@@ -51,7 +56,7 @@ class StepGraphs:
         pool = next(iter(self._graphs.values())).graph.pool() if self._graphs else None
         graph, tokens, table = torch.cuda.CUDAGraph(), tokens.clone(), table.clone()
         # Not `torch.cuda.graph`: it waits for the device and empties every cache, which costs more than a call.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(_capture_stream(tokens.device)):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 logits = self._decoder.forward(tokens[:, None], cache, table)

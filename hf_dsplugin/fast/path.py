@@ -17,7 +17,7 @@ from hf_dsplugin.fast.decoder import Decoder
 from hf_dsplugin.fast.graphs import StepGraphs
 from hf_dsplugin.fast.steppers import FusedStepper, OwnStepper, Stepper
 from hf_dsplugin.fast.torch_ops import TorchOps
-from hf_dsplugin.fast.weights import signature
+from hf_dsplugin.fast.weights import addresses, structure
 from hf_dsplugin.sharding.plan import Plan
 
 logger = logging.getLogger("hf_dsplugin")
@@ -40,27 +40,27 @@ def _layout(modules: list[nn.Module]) -> list[tuple[str, str]]:
     return [(type(module).__module__, type(module).__name__) for module in modules]  # our mixins keep both
 
 
-def _is_altered(module: nn.Module) -> bool:
-    if "forward" in vars(module) and not _is_bound_method(module):
-        return True
+def _forwards(modules: list[nn.Module]) -> list[int]:
+    """Which forward each instance overrides its class's with. Transformers sets some at load, for Hub kernels."""
+    return [id(getattr(own, "__func__", own)) for own in (vars(module).get("forward") for module in modules)]
+
+
+def _is_hooked(module: nn.Module) -> bool:
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     # Transformers leaves its own recorders behind after `output_hidden_states`; they do nothing unless asked.
     return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
 
 
-def _is_bound_method(module: nn.Module) -> bool:
-    return getattr(module.forward, "__func__", None) is type(module).forward
-
-
 class FastPath:
     def __init__(self, model: Any, plan: Plan, group: Group, enabled: bool) -> None:
         self._plan, self._group = plan, group
-        self._layout = _layout(_modules(model))
+        self._layout, self._forwards = _layout(_modules(model)), _forwards(_modules(model))
         self._never = None if enabled else "fast=False"
         if plan.architecture is None or not plan.architecture.fast or "lm_head" not in plan.roles:
             self._never = self._never or f"the fused decoder does not cover {type(model).__name__}"
-        self._signature: list[Any] = []
-        self._failure: str | None = None  # of the check, for this signature
+        self._checked: list[Any] = []  # the structure that the last check ran on
+        self._failure: str | None = None  # of that check
+        self._addresses: list[int] = []  # of the tensors that the decoder was built on
         self._decoder: Decoder | None = None
         self._graphs: StepGraphs | None = None
         self._lock = threading.RLock()
@@ -85,35 +85,38 @@ class FastPath:
             return f"attention is {config._attn_implementation}, or not causal"
         if _layout(modules) != self._layout:
             return "a module was added or replaced"
-        if (
-            torch_module._global_forward_hooks
-            or torch_module._global_forward_pre_hooks
-            or any(map(_is_altered, modules))
-        ):
+        hooked = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+        if hooked or any(map(_is_hooked, modules)) or _forwards(modules) != self._forwards:
             return "a module has a hook or a replaced forward"
         if len(model.lm_head.weight) != len(self._plan.tensors["lm_head.weight"].shard.span(0)):
             return "the vocabulary was resized"
-        return self._failure if self._failure and signature(modules) == self._signature else None
+        return self._failure if self._failure and structure(modules) == self._checked else None
 
-    def is_stale(self, model: Any) -> bool:
-        return self._never is None and signature(_modules(model)) != self._signature
+    def staleness(self, model: Any) -> int:
+        """0: ready. 1: the weights have moved. 2: the model has changed, so the check must run again."""
+        modules = _modules(model)
+        return 2 if structure(modules) != self._checked else int(addresses(modules) != self._addresses)
+
+    def release(self) -> None:
+        """Lets go of the weights."""
+        if self._graphs:
+            self._graphs.drop_graphs()
+        self._addresses, self._decoder, self._graphs = [], None, None
 
     @contextlib.contextmanager
-    def stepper(self, model: Any, rebuild: bool) -> Iterator[Stepper]:
-        """Collective. The fused stepper if it passes its check, which `rebuild` repeats; else the model's own."""
+    def stepper(self, model: Any, staleness: int) -> Iterator[Stepper]:
+        """Collective. The fused stepper if it passes its check; else the model's own."""
         with self._lock:
             self._user = threading.get_ident()
             try:
-                if rebuild:
-                    self._rebuild(model)
+                if staleness:
+                    self._rebuild(model, check=staleness > 1)
                 yield FusedStepper(self._decoder, self._graphs) if self._decoder else OwnStepper(model)
             finally:
                 self._user = None
 
-    def _rebuild(self, model: Any) -> None:
-        if self._graphs:
-            self._graphs.drop_graphs()
-        self._signature, self._decoder, self._graphs = [], None, None
+    def _rebuild(self, model: Any, check: bool) -> None:
+        self.release()
         try:
             ops = TorchOps()
             if on_gpu := self._group.device.type == "cuda":
@@ -123,7 +126,7 @@ class FastPath:
             with torch.inference_mode(False):
                 decoder = Decoder(model, self._plan, self._group, ops)
             graphs = StepGraphs(decoder) if on_gpu else None
-            error = self._distance(FusedStepper(decoder, graphs), model)
+            error = self._distance(FusedStepper(decoder, graphs), model) if check else 0.0
         except (RankError, torch.OutOfMemoryError):
             raise
         except Exception as cause:  # no Triton, no C compiler for it, or a card that it does not support
@@ -133,7 +136,8 @@ class FastPath:
                 raise
             return
         error = max(self._group.channel.share(error))
-        self._signature, self._failure = signature(_modules(model)), None
+        modules = _modules(model)
+        self._checked, self._addresses, self._failure = structure(modules), addresses(modules), None
         if error <= _TOLERANCE[model.dtype]:
             self._decoder, self._graphs = decoder, graphs
         else:

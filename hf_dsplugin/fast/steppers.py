@@ -49,6 +49,7 @@ class FusedStepper:
     def __init__(self, decoder: Decoder, graphs: StepGraphs | None) -> None:
         self._decoder, self._graphs = decoder, graphs
         self.runs_ahead = graphs is not None
+        self._table: Tensor
 
     @torch.inference_mode()
     def start(self, ids: Tensor, starts: Sequence[int], max_length: int) -> Tensor:

@@ -88,12 +88,15 @@ class Layer:
 _SCALARS = ("scaling", "variance_epsilon", "attention_scaling", "sliding_window")
 
 
-def signature(modules: Sequence[nn.Module]) -> list[Any]:
-    """Changes when anything that the decoder was built from is replaced. Updates in place need no rebuild."""
-    facts: list[Any] = []
+def structure(modules: Sequence[nn.Module]) -> list[Any]:
+    """Changes with anything but weights that the decoder was built from."""
+    facts: list[Any] = [next(modules[0].parameters()).dtype]
     for module in modules:
-        state = vars(module)
-        facts += (type(module).forward, *map(state.get, _SCALARS))
-        for tensors in (module._parameters, module._buffers):
-            facts += [tensor.data_ptr() for tensor in tensors.values() if tensor is not None]
+        facts += (type(module).forward, *map(vars(module).get, _SCALARS))
     return facts
+
+
+def addresses(modules: Sequence[nn.Module]) -> list[int]:
+    """Changes when a weight is replaced. One that is updated in place needs no new decoder."""
+    groups = (tensors for module in modules for tensors in (module._parameters, module._buffers))
+    return [tensor.data_ptr() for tensors in groups for tensor in tensors.values() if tensor is not None]

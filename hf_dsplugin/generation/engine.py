@@ -20,20 +20,29 @@ from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.settings import Settings
+from hf_dsplugin.sharding.memory import Workload, working_bytes
 from hf_dsplugin.sharding.plan import Plan
+from hf_dsplugin.zero3.pager import Pager
+from hf_dsplugin.zero3.weights import gathered
 
 
 class Engine:
     """Holds its model weakly, so that `del model` frees the weights at once."""
 
-    def __init__(self, number: int, model: Any, plan: Plan, group: Group, settings: Settings) -> None:
+    def __init__(
+        self, number: int, model: Any, plan: Plan, group: Group, settings: Settings, pager: Pager | None
+    ) -> None:
         self.number, self.plan, self.group, self.timeout = number, plan, group, settings.timeout
+        self.pager = pager
+        self._streams = False  # whether the open session leaves some weights where they rest
         self.fast_path = FastPath(model, plan, group, settings.fast)
         self._modules = weakref.WeakValueDictionary(model.named_modules())
         self._heads = Heads(plan, group)
         rotary = getattr(model.base_model, "rotary_emb", None)
         self._rotary: Any = rotary if getattr(rotary, "rope_type", None) == "dynamic" else None
-        self._rope_states = [self._rotary and (self._rotary.inv_freq, self._rotary.max_seq_len_cached)] * group.size
+        self._rope_states: list[Any] = [
+            self._rotary and (self._rotary.inv_freq, self._rotary.max_seq_len_cached)
+        ] * group.size
 
     def module(self, path: str = "") -> Any:
         if (module := self._modules.get(path)) is None:
@@ -48,6 +57,34 @@ class Engine:
                 raise UnsupportedError(
                     f"{path} is split across ranks, so it can't be wrapped or replaced (by LoRA, say)."
                 )
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around a whole call, so that the replicas which hold shares of these weights hear of its failure."""
+        return self.pager.gatherer.group.call(self.timeout) if self.pager else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def weights(self, need: int) -> Iterator[None]:
+        """Collective over the replicas. Makes weights that rest elsewhere available; see `Pager.session`."""
+        if self.pager is None or self.pager.is_open():
+            yield
+            return
+        with (
+            self.pager.session(need) as everything,
+            gathered(self.module()) if everything else contextlib.nullcontext(),
+        ):
+            self._streams = not everything
+            try:
+                yield
+            finally:
+                self.fast_path.release()
+
+    def need(self, rows: int, prompt: int, length: int) -> int:
+        """The bytes that a `generate` call takes besides weights."""
+        on_gpu = self.group.device.type == "cuda"
+        return sum(working_bytes(self.module(), self.plan, Workload(rows, length), on_gpu, prompt)) + 1
+
+    def is_fast(self) -> bool:
+        return not self._streams and self.fast_path.why_not(self.module()) is None
 
     def decode(self, request: Request | None, members: Sequence[int]) -> Any:
         """Collective. Decodes the group's batchable requests together; `request` is this rank's, if it has one."""
@@ -75,15 +112,15 @@ class Engine:
                     state_for_request(group.device, group.dp_rank) if config.do_sample else None,
                 )
 
-        usable = self.fast_path.why_not(model) is None
-        state = [entry and vars(entry), usable, usable and self.fast_path.is_stale(model)]
-        described, all_usable, any_stale = zip(*group.channel.share(state), strict=True)
+        usable = self.is_fast()
+        state = [entry and vars(entry), usable, self.fast_path.staleness(model) if usable else 0]
+        described, all_usable, staleness = zip(*group.channel.share(state), strict=True)
         entries = [Entry(**fields) for fields in described if fields]
         randomness = next((entry.randomness for entry in entries if group.rank in entry.members), None)
         with contextlib.ExitStack() as stack:
             stepper: Stepper = OwnStepper(model)
             if all(all_usable):
-                stepper = stack.enter_context(self.fast_path.stepper(model, rebuild=any(any_stale)))
+                stepper = stack.enter_context(self.fast_path.stepper(model, max(staleness)))
             stack.enter_context(drawing_from(randomness, group.device))
             lockstep = Lockstep(group, stepper, entries, self._heads, model.config)
             lockstep.run(chooser)

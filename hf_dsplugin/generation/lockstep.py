@@ -111,7 +111,8 @@ class Lockstep:
 
     def _commit(self, chooser: Chooser | None, choices: Tensor, on_host: list[list[list[int]]]) -> list[int]:
         """Decides this step for every request, in the same way on every rank. Returns the rows that go on."""
-        going_on, kept = [], []
+        going_on: list[Entry] = []
+        kept: list[int] = []
         for whole, rows in self._placed():
             for entry in _forks(whole, on_host):
                 leader, count = entry.members[0], len(rows)

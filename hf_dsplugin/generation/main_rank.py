@@ -1,14 +1,17 @@
-"""`run_on_main`: rank 0 has the requests, and the others only compute."""
+"""`run_on_main`: rank 0 has the requests, and the others only compute, or serve their shares of the weights."""
 
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hf_dsplugin.distributed.backends import in_background
 from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed.following import follow, leading
+from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.world import World
-from hf_dsplugin.generation.service import Service, service_of
+from hf_dsplugin.generation.service import service_of
+from hf_dsplugin.zero3.gathering import gatherer_of
 
 T = TypeVar("T")
 
@@ -16,26 +19,25 @@ T = TypeVar("T")
 def run_on_main(world: World, fn: Callable[[], T], timeout: float) -> T | None:
     if world.size == 1 or world.main_runs_alone:
         return fn()
-    with world.channel.call(timeout):
+    with world.channel.call(timeout), contextlib.ExitStack() as stack:
         world.channel.agree({"the call": "run_on_main"})
         world.channel.patience = Patience.IDLE
-        services = [service_of(group) for group in world.groups_with(0)]  # one for each tp_size in use
+        # The first replica of each layout in use runs the model, and the others hold shares for it.
+        duties: dict[Group, Callable[[list[Any]], object]] = {}
+        duties |= {group: service_of(group).serve for group in world.shared_groups("tp") if group.dp_rank == 0}
+        duties |= {group: gatherer_of(group).serve for group in world.shared_groups("dp")}
+        for group in duties:
+            if group.rank == 0:
+                stack.enter_context(leading(group, timeout))
         if world.rank == 0:
-            return _lead(world, services, fn, timeout)
-        others = [in_background(partial(service.serve_until_dismissed, timeout)) for service in services[1:]]
-        for service in services[:1]:  # on this thread, where Ctrl-C arrives
-            service.serve_until_dismissed(timeout)
+            world.main_runs_alone = True
+            stack.callback(setattr, world, "main_runs_alone", False)
+            return fn()
+
+        loops = [partial(follow, group, timeout, duty) for group, duty in duties.items() if group.rank]
+        others = [in_background(loop) for loop in loops[1:]]
+        for loop in loops[:1]:  # on this thread, where Ctrl-C arrives
+            loop()
         for other in others:
             other.result()
     return None
-
-
-def _lead(world: World, services: list[Service], fn: Callable[[], T], timeout: float) -> T:
-    world.main_runs_alone = True
-    try:
-        with contextlib.ExitStack() as stack:
-            for service in services:
-                stack.enter_context(service.leading(timeout))
-            return fn()
-    finally:
-        world.main_runs_alone = False

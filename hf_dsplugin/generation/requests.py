@@ -23,6 +23,8 @@ class Request:
     samples: bool = False
     batchable: bool = False
     autocast: str | None = None
+    need: int = 0  # bytes besides weights, where the weights are paged
+    is_empty: bool = False
     private: dict[str, Any] = field(default_factory=dict)
 
     @property

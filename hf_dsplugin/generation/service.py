@@ -7,13 +7,12 @@ computation. Batchable requests are decoded together, and the rest run in turn.
 import contextlib
 import json
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation import turns
@@ -23,13 +22,12 @@ from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.scope import Scope, entering
 
-_DISMISSED = "dismissed"
-
 
 class Offer(NamedTuple):
     model: int
     batchable: bool
-    digest: str
+    need: int
+    digest: str  # empty for an empty batch
 
 
 class Service:
@@ -37,48 +35,33 @@ class Service:
         self._group = group
         self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
-    def submit(self, timeout: float, make_request: Callable[[], Request | None]) -> Any:
+    def submit(self, engine: Engine, make_request: Callable[[], Request]) -> Any:
         """This rank's result. The request is made inside the call, so that the peers hear of its errors."""
-        with self._group.call(timeout):
+        with engine.together(), self._group.call(engine.timeout):
             request = make_request()
-            offer = request and Offer(request.model, request.batchable, fingerprint(request.identity()))
-            return self._serve(request, self._group.meet(offer))
+            digest = "" if request.is_empty else fingerprint(request.identity())
+            return self.serve(self._group.meet(Offer(request.model, request.batchable, request.need, digest)), request)
 
-    def serve_until_dismissed(self, timeout: float) -> None:
-        """Takes part in the first rank's calls, with no requests of its own. That rank reports their errors."""
-        channel = self._group.channel
-        while True:
-            try:
-                with self._group.call(timeout, Patience.IDLE):
-                    offers = self._group.meet(None)
-                    if offers[0] == _DISMISSED:
-                        return
-                    channel.patience = Patience.TIMEOUT
-                    self._serve(None, offers)
-            except Exception:
-                if channel.lost or channel.ranks[0] in channel.given_up:
-                    raise
-
-    @contextlib.contextmanager
-    def leading(self, timeout: float) -> Iterator[None]:
-        """The counterpart of `serve_until_dismissed`, on the first rank."""
-        try:
-            yield
-        finally:
-            if not self._group.channel.lost:
-                with self._group.call(timeout):
-                    self._group.meet(_DISMISSED)
-
-    def _serve(self, request: Request | None, offers: list[Any]) -> Any:
+    def serve(self, offers: list[Any], request: Request | None = None) -> Any:
         members: dict[Offer, list[int]] = {}
         for rank, offer in enumerate(offers):
             if offer:
                 members.setdefault(Offer(*offer), []).append(rank)
+        needs: dict[int, int] = {}
+        for offer in members:
+            needs[offer.model] = needs.get(offer.model, 0) + offer.need
+        members = {offer: ranks for offer, ranks in members.items() if offer.digest}
         own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)
 
         result = None
         # Each request brings its own autocast state: this rank's must not reach the others' requests.
-        with entering(self._group, Scope.SHARED), torch.autocast(self._group.device.type, enabled=False):
+        with (
+            entering(self._group, Scope.SHARED),
+            torch.autocast(self._group.device.type, enabled=False),
+            contextlib.ExitStack() as stack,
+        ):
+            for number, need in needs.items():
+                stack.enter_context(self._engine(number).weights(need))
             for number in dict.fromkeys(offer.model for offer in members if offer.batchable):
                 if own and own.batchable and own.model == number:
                     result = self._engine(number).decode(request, members[own])

@@ -1,6 +1,7 @@
-"""Every way into a split model's collectives: each becomes a request of the group, or is refused by name."""
+"""Every way into a split or paged model's collectives: each becomes a request of the group, or is refused by name."""
 
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +15,7 @@ from hf_dsplugin.generation.requests import Request, autocast_dtype
 from hf_dsplugin.generation.scope import Scope, current_scope
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.sharding.layers import SplitLayer, SummedLinear, mix_in
+from hf_dsplugin.zero3.weights import held_bytes
 
 
 def is_shared_call(engine: Engine) -> bool:
@@ -27,63 +29,83 @@ def is_shared_call(engine: Engine) -> bool:
 
 
 def guard(model: nn.Module, engine: Engine) -> None:
+    if engine.pager:
+        mix_in(model, _Paged)
     for path, module in model.named_modules():
         if isinstance(module, PreTrainedModel | SplitLayer):
-            mix_in(module, _entry_point(type(module)))
+            mix_in(module, _entry_point(type(module)))  # type: ignore[arg-type]
             module.ds_engine, module.ds_path = engine, path  # type: ignore[assignment]
         if isinstance(module, PreTrainedModel):
-            mix_in(module, _Split)
+            mix_in(module, _Partial)
 
 
 @cache
 def _entry_point(base: Any) -> type:
     @wraps(base.forward)  # `generate` reads its signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_shared_call(self.ds_engine):
+        engine = self.ds_engine
+        if engine.group.size == 1:
+            with engine.weights(0):
+                return _run_even_if_empty(partial(base.forward, self), args, kwargs)
+        if is_shared_call(engine):
             return base.forward(self, *args, **kwargs)
         if isinstance(self, SummedLinear):
             raise UnsupportedError(f"{self.ds_path} holds a slice, so it can't be called outside the model's forward.")
-        return _submit(self, args, kwargs)
+        if isinstance(self, PreTrainedModel):
+            return _run_even_if_empty(partial(_submit, self), args, kwargs)
+        return _submit(self, *args, **kwargs)
 
     return type("EntryPoint", (), {"forward": forward})
 
 
-def _submit(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _submit(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     engine, device = module.ds_engine, module.ds_engine.group.device
     as_tuple = False
     if isinstance(module, PreTrainedModel):  # caches and attention weights are found by name
         asked = kwargs.get("return_dict")
         as_tuple, kwargs = not (module.config.return_dict if asked is None else asked), {**kwargs, "return_dict": True}
-    first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-    is_empty = isinstance(module, PreTrainedModel) and first is not None and len(first) == 0
-
-    def place(tensor: Tensor) -> Tensor:
-        # Stock layers can't reshape an empty batch, so it runs as one row, which is then cut off.
-        return tensor.new_ones(1, *tensor.shape[1:], device=device) if is_empty else tensor.to(device)
 
     def make_request() -> Request:
-        placed_args, placed_kwargs = tree_map_only(Tensor, place, (args, kwargs))
+        placed_args, placed_kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
         return Request(engine.number, module.ds_path, placed_kwargs, placed_args, autocast=autocast_dtype(device))
 
-    output = service_of(engine.group).submit(engine.timeout, make_request)
-    if is_empty:
-        for value in output.values():
-            if isinstance(value, Cache):
-                value.batch_select_indices(torch.zeros(0, dtype=torch.long))
-        output = tree_map_only(Tensor, lambda tensor: tensor[:0] if tensor.ndim else tensor * torch.nan, output)
+    output = service_of(engine.group).submit(engine, make_request)
     return output.to_tuple() if as_tuple else output
+
+
+def _run_even_if_empty(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Stock layers can't reshape an empty batch, so it runs as one row, which is then cut off."""
+    first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    if first is None or first.shape[:1] != (0,):
+        return forward(*args, **kwargs)
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.new_ones(1, *tensor.shape[1:]), (args, kwargs))
+    output = forward(*args, **kwargs)
+    tree_map_only(Cache, lambda cache: cache.batch_select_indices(torch.zeros(0, dtype=torch.long)), output)
+    return tree_map_only(Tensor, lambda tensor: tensor[:0] if tensor.ndim else tensor * torch.nan, output)
 
 
 def _refused(method: str) -> Any:
     def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
-            f"{method} is not supported on a model split with tp_size > 1: a rank holds only slices."
+            f"{method} is not supported with tp_size > 1, zero_stage=3 or offload: no rank holds the model."
         )
 
     return refuse
 
 
-class _Split:
+class _Paged:
+    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
+        """The bytes that this rank holds between calls, on its device and on the host."""
+        return held_bytes(self, self.ds_engine.pager, return_buffers)
+
+    def _apply(self: Any, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        if change(probe) is not probe:
+            raise UnsupportedError("A model under zero_stage=3 or offload can't be moved or cast. Pass dtype at load.")
+        return self
+
+
+class _Partial:
     save_pretrained = _refused("save_pretrained")
     push_to_hub = _refused("push_to_hub")
     resize_token_embeddings = _refused("resize_token_embeddings")

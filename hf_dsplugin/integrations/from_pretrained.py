@@ -37,7 +37,7 @@ def _model_from_pretrained(stock: Callable[..., Any]) -> Any:
     @wraps(stock)
     def from_pretrained(cls: Any, *args: Any, ds_plugin: Any = None, **kwargs: Any) -> Any:
         plugin = _plugin_for(ds_plugin)
-        load = plugin and Load(plugin, cls)
+        load = Load(plugin, cls) if plugin else None
         token = _load.set(load)
         try:
             return load.run(stock, args, kwargs) if load else stock(cls, *args, **kwargs)

@@ -23,24 +23,28 @@ from hf_dsplugin.sharding.layers import check_token_ids
 
 logger = logging.getLogger("hf_dsplugin")
 
-_GENERATE_PARAMETERS = [
-    name
-    for name, parameter in inspect.signature(GenerationMixin.generate).parameters.items()
-    if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-][1:]
+_GENERATE_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)
 
 # What stock `generate`, on this thread, meets further down. Each names its model: an assistant is another one.
 _decoder: ContextVar[tuple[Any, Callable[[Prepared], Any]] | None] = ContextVar("decoder", default=None)
 _turn: ContextVar[tuple[Any, Turn] | None] = ContextVar("turn", default=None)
 
 
-def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    named = dict(zip(_GENERATE_PARAMETERS, args, strict=False), **kwargs)
+def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    own = inspect.signature(super(Generation, model).generate)  # type: ignore[misc]  # Whisper's differs, for one
+    named = dict(own.bind_partial(*args).arguments, **kwargs)
     # Only sharding across replicas would need it, and stock would make it wait for the whole world.
     named.pop("synced_gpus", None)
     # For a setting such as `top_k`, None is a value that overrides the model's default.
     optional = (*_GENERATE_PARAMETERS, "input_ids", "attention_mask", "inputs_embeds", "tokenizer")
     return {name: value for name, value in named.items() if value is not None or name not in optional}
+
+
+def _need(engine: Engine, config: GenerationConfig, kwargs: dict[str, Any]) -> int:
+    inputs = next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim > 1), None)
+    rows, prompt = (1, 1) if inputs is None else inputs.shape[:2]
+    length = prompt + config.max_new_tokens if config.max_new_tokens else max(prompt + 20, config.max_length)
+    return engine.need(rows * max(config.num_beams, config.num_return_sequences), prompt, length)
 
 
 def _for(variable: ContextVar[Any], model: Any) -> Any:
@@ -55,15 +59,16 @@ class Generation:
 
     @wraps(GenerationMixin.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        engine, kwargs = self.ds_engine, _by_name(args, kwargs)
+        engine, kwargs = self.ds_engine, _by_name(self, args, kwargs)
         group, prompt = engine.group, prompt_of(kwargs)
         if group.size > 1 and is_shared_call(engine):
             return super().generate(**kwargs)  # type: ignore[misc]
 
         if group.size > 1:
-            output = service_of(group).submit(engine.timeout, lambda: self._ds_request(kwargs))
-        elif request := self._ds_request(kwargs):
-            output = self._ds_generate_alone(request)
+            output = service_of(group).submit(engine, lambda: self._ds_request(kwargs))
+        else:
+            with engine.together(), engine.weights((request := self._ds_request(kwargs)).need):
+                output = None if request.is_empty else self._ds_generate_alone(request)
         if prompt is None:
             return output
         if len(prompt) == 0:
@@ -78,10 +83,10 @@ class Generation:
         settings = {name: value for name, value in kwargs.items() if name not in _GENERATE_PARAMETERS}
         return self._prepare_generation_config(kwargs.get("generation_config"), **settings)[0]
 
-    def _ds_request(self: Any, kwargs: dict[str, Any]) -> Request | None:
+    def _ds_request(self: Any, kwargs: dict[str, Any]) -> Request:
         engine, prompt = self.ds_engine, prompt_of(kwargs)
         if prompt is not None and len(prompt) == 0:
-            return None
+            return Request(engine.number, "", {}, is_empty=True)
         config, device = self._ds_config(kwargs), engine.group.device
         if engine.group.size > 1 and (config.compile_config or config.cache_implementation == "paged"):
             raise UnsupportedError(
@@ -102,12 +107,13 @@ class Generation:
             samples=bool(config.do_sample),
             batchable=batchable and not reason and not autocast,
             autocast=autocast,
+            need=_need(engine, config, kwargs) if engine.pager else 0,
             private={name: value for name, value in kwargs.items() if name in PRIVATE_ARGUMENTS},
         )
 
     def _ds_generate_alone(self: Any, request: Request) -> Any:
         engine, group = self.ds_engine, self.ds_engine.group
-        if request.batchable and not engine.fast_path.why_not(self):
+        if request.batchable and engine.is_fast():
             return engine.decode(request, [0])
         branches = request.samples and group.dp_rank > 0
         with drawing_from(state_for_request(group.device, group.dp_rank) if branches else None, group.device):
@@ -172,5 +178,8 @@ def why_not_fast(model: Any, *args: Any, **kwargs: Any) -> str | None:
     """Why `model.generate(*args, **kwargs)` would not take the fast path, or None if it would. Runs nothing."""
     if not isinstance(model, Generation):
         return "the model was not loaded with a DSPlugin, or can't generate"
-    kwargs = _by_name(args, kwargs)
-    return model.ds_engine.fast_path.why_not(model) or why_not_batchable(model, model._ds_config(kwargs), kwargs)
+    kwargs = _by_name(model, args, kwargs)
+    engine, config = model.ds_engine, model._ds_config(kwargs)
+    if engine.pager and not engine.pager.holds_everything(_need(engine, config, kwargs)):
+        return "the weights don't all fit the budget, so some are streamed"
+    return engine.fast_path.why_not(model) or why_not_batchable(model, config, kwargs)

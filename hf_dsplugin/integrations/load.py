@@ -12,7 +12,8 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import logging as hf_logging
 
-from hf_dsplugin.checkpoint.loading import Loader
+from hf_dsplugin.checkpoint.loading import Loader, install
+from hf_dsplugin.checkpoint.sources import Sources
 from hf_dsplugin.checkpoint.stored import identify, list_tensors
 from hf_dsplugin.checkpoint.streaming import Streamer
 from hf_dsplugin.distributed.channel import Patience
@@ -24,21 +25,30 @@ from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.integrations import entry_points
 from hf_dsplugin.integrations.generate import Generation
-from hf_dsplugin.integrations.weights import loading_report, under_model_names
+from hf_dsplugin.integrations.weights import apply_dtype_plan, loading_report, under_model_names
 from hf_dsplugin.plugin import DSPlugin
-from hf_dsplugin.quantization.config import check_blocks, resolve_config, smaller_formats, weight_formats
+from hf_dsplugin.quantization.config import (
+    check_quantizable,
+    quantize_layers,
+    resolve_config,
+    smaller_formats,
+    weight_formats,
+)
 from hf_dsplugin.settings import parse_size
 from hf_dsplugin.sharding.architectures import architecture_of
-from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.layers import mix_in, split_layers
 from hf_dsplugin.sharding.layout import choose_tp_size
-from hf_dsplugin.sharding.memory import Planner, available_bytes
+from hf_dsplugin.sharding.memory import Planner, Resting, available_bytes
 from hf_dsplugin.sharding.plan import Plan
+from hf_dsplugin.zero3.loading import load_paged
+from hf_dsplugin.zero3.pager import Pager
+from hf_dsplugin.zero3.weights import install_stand_ins
 
 _REFUSED_ARGUMENTS = {
     "state_dict": "it would hold the whole model on every rank",
     "gguf_file": "it loads safetensors and PyTorch checkpoints",
     "max_memory": "pass it to DSPlugin",
-    **dict.fromkeys(("offload_folder", "offload_buffers"), "nothing is offloaded"),
+    "offload_buffers": "buffers stay on the device",
     **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "pass tp_size to DSPlugin"),
 }
 _LOCAL_CONFIG_KEYS = ("_name_or_path", "transformers_version", "_commit_hash")
@@ -65,13 +75,16 @@ class Load:
     def __init__(self, plugin: DSPlugin, model_class: Any) -> None:
         self._plugin, self._settings, self._class = plugin, plugin.settings, model_class
         self._quantization: BitsAndBytesConfig | None = None
-        self._streams = False  # whether our loader reads the weights; other families keep Transformers' own
+        self._streams = False  # whether our loader runs: a model that we neither split nor page keeps the stock one
         self._placed: tuple[Plan, Group] | None = None
+        self._resting = Resting(self._settings.zero_stage == 3, self._settings.offload)
+        self._pager: Pager | None = None
         self._cleanup = contextlib.ExitStack()
 
     def run(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._world = world = self._plugin.world()
-        self._source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+        self._source = str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
+        self._folder = kwargs.pop("offload_folder", None)
         self._dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
         with loading_together(self._plugin), self._cleanup:
             self._check_arguments(kwargs)
@@ -95,7 +108,7 @@ class Load:
     ) -> Any:
         """In the place of `get_hf_quantizer`: the config is final, and no weights have been downloaded yet."""
         self._quantization = resolve_config(config, argument, self._settings.quantization)
-        self._streams = architecture_of(self._class) is not None
+        self._streams = architecture_of(self._class) is not None or self._resting.applies(self._world.size)
         if not os.path.isdir(self._source):
             self._choose_layout(empty_model(self._class, config, self._dtype))
         if self._streams:
@@ -120,8 +133,10 @@ class Load:
     ) -> Any:
         """In the place of `_load_pretrained_model`: the model is built, empty, and its files are on this machine."""
         if self._placed:  # an adapter over the model
-            if self._placed[1].size > 1 or (self._streams and self._quantization):
-                raise UnsupportedError("An adapter can't be loaded with tp_size > 1 or quantization. Merge it first.")
+            if self._placed[1].size > 1 or self._pager or (self._streams and self._quantization):
+                raise UnsupportedError(
+                    "An adapter can't be loaded on a split, paged or quantized model. Merge it first."
+                )
             return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
 
         world, stored = self._world, self._stored
@@ -130,40 +145,58 @@ class Load:
         world.channel.agree(
             {"the checkpoint": identify(stored), "attn_implementation": model.config._attn_implementation} | config
         )
+        apply_dtype_plan(model, load_config.dtype_plan if self._streams else {})
         planner, mesh = self._choose_layout(model)
-        plan, group = self._placed = planner.plan(mesh.tp_size, mesh.tp_rank(world.rank)), world.tp_group(mesh)
+        plan = planner.plan(mesh.tp_size, mesh.tp_rank(world.rank))
+        self._placed = plan, world.tp_group(mesh)
         # Whatever stock goes on to initialise at random is the same on every rank.
         randomness = world.channel.share(state_for_request(world.device, 0) if world.rank == 0 else None)[0]
         self._cleanup.enter_context(drawing_from(randomness, world.device))
         if not self._streams:
             return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
 
-        check_blocks(plan)
-        names = under_model_names(stored, model, plan, load_config.weight_mapping)
-        loader = Loader(plan, names, group)
-        report = loading_report(model, plan, loader, names, load_config)
-        with (
-            group.call(self._settings.timeout, Patience.UNLIMITED),
-            Streamer(world.device, world.ranks_on_host) as streamer,
-            hf_logging.tqdm(total=loader.nbytes, desc="Loading weights", unit="B", unit_scale=True) as bar,
-        ):
-            group.meet(None)
-
-            def on_progress(nbytes: int) -> None:
-                world.channel.check()  # another rank's failure ends this load too
-                bar.update(nbytes)
-
-            loader.load(model, streamer, on_progress)
-        for name in loader.found:
+        if self._quantization:
+            check_quantizable(model, plan)
+        sources = Sources(plan, under_model_names(stored, model, plan, load_config.weight_mapping))
+        report = loading_report(model, plan, sources, load_config)
+        self._read(model, sources, mesh)
+        for name in sources.found:
             model.get_parameter_or_buffer(name)._is_hf_initialized = True
         return report, None
 
-    def _check_arguments(self, kwargs: dict[str, Any]) -> None:
-        for name, value in {"zero_stage": self._settings.zero_stage, "offload": self._settings.offload}.items():
-            if value:
-                raise UnsupportedError(
-                    f"{name}={value!r} is not available in this release. Use tp_size or quantization."
+    def _read(self, model: Any, sources: Sources, mesh: Mesh) -> None:
+        """The one ordered recipe: read slices, as tensors or as shares of blocks; then adapt the layers to them."""
+        assert self._placed
+        (plan, group), world, timeout = self._placed, self._world, self._settings.timeout
+        streamer = Streamer(world.device, world.ranks_on_host)
+        loader, replicas = Loader(plan, sources.found, group, streamer), self._resting.replicas(mesh.dp_size)
+        total = loader.bytes_to_read() // replicas
+
+        def on_progress(nbytes: int) -> None:
+            world.channel.check()  # another rank's failure ends this load too
+            bar.update(nbytes)
+
+        with (
+            group.call(timeout, Patience.UNLIMITED),
+            hf_logging.tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as bar,
+            streamer.reporting(on_progress),
+        ):
+            group.meet(None)
+            if self._resting.applies(mesh.dp_size):
+                holders, budget = world.dp_group(mesh, replicas > 1), self._budgets[world.rank]
+                self._pager = load_paged(
+                    model, sources.found, loader, world, holders, self._settings, budget, self._folder
                 )
+            else:
+                for name, parts in loader.load(sources.found).items():
+                    install(model, name, parts)
+        quantize_layers(model, plan)
+        if group.size > 1:
+            split_layers(model, plan, group)
+
+    def _check_arguments(self, kwargs: dict[str, Any]) -> None:
+        if self._folder and self._settings.offload != "disk":
+            raise SettingError('`offload_folder` needs DSPlugin(offload="disk").')
         for name, reason in _REFUSED_ARGUMENTS.items():
             if kwargs.get(name) not in (None, False):
                 raise SettingError(f"`{name}` can't be combined with ds_plugin: {reason}.")
@@ -180,7 +213,7 @@ class Load:
 
     def _choose_layout(self, model: Any) -> tuple[Planner, Mesh]:
         world, formats = self._world, weight_formats(model, self._quantization)
-        planner = Planner(model, formats, world.nodes, self._budgets, world.device.type == "cuda")
+        planner = Planner(model, formats, world.nodes, self._budgets, world.device.type == "cuda", self._resting)
         tp_size = choose_tp_size(planner, self._plugin.tp_size, partial(smaller_formats, model, self._quantization))
         return planner, Mesh.arrange(world.nodes, tp_size)
 
@@ -190,11 +223,14 @@ class Load:
         plan, group = self._placed
         if self._streams and self._quantization:
             _mark_quantized(model, self._quantization)
+        if self._pager:
+            # TP peers hold different rows of an embedding, but must fetch in the same order.
+            install_stand_ins(model, self._pager, looks_up_sparsely=group.size == 1)
         if model.can_generate():
             mix_in(model, Generation)
-        engine = Engine(self._world.channel.number, model, plan, group, self._settings)
+        engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
         model.ds_engine = service_of(group).engines[engine.number] = engine
-        if group.size > 1:
+        if group.size > 1 or self._pager:
             entry_points.guard(model, engine)
         self._plugin.settle_tp_size(group.size)
         self._world.latest_tp_size = group.size

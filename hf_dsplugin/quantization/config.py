@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -66,7 +67,7 @@ def weight_formats(model: PreTrainedModel, config: BitsAndBytesConfig | None) ->
     """The weights that Transformers would quantize, by name."""
     if config is None:
         return {}
-    skipped = HfQuantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules)
+    skipped = HfQuantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules, model._keep_in_fp32_modules)
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     format = (
         Int8()
@@ -76,9 +77,14 @@ def weight_formats(model: PreTrainedModel, config: BitsAndBytesConfig | None) ->
     formats: dict[str, Format] = {}
     for name, module in model.named_modules():
         # A head that is tied to the embedding has no weight of its own to quantize.
-        if isinstance(module, nn.Linear) and should_convert_module(name, skipped) and f"{name}.weight" not in tied:
+        if _is_plain_linear(module) and should_convert_module(name, skipped) and f"{name}.weight" not in tied:
             formats[f"{name}.weight"] = format
     return formats
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """A subclass computes something of its own, unless it is one that Transformers has just put there."""
+    return getattr(module, "source_cls", type(module)) is nn.Linear
 
 
 def smaller_formats(model: PreTrainedModel, config: BitsAndBytesConfig | None) -> dict[str, dict[str, Format]]:
@@ -97,7 +103,9 @@ def quantize_layers(model: nn.Module, plan: Plan) -> None:
             module.format, module.whole = tensor.format, tensor.shard
 
 
-def check_blocks(plan: Plan) -> None:
+def check_quantizable(model: nn.Module, plan: Plan) -> None:
+    if any(isinstance(module, Conv1D) for module in model.modules()):
+        raise UnsupportedError("Conv1D layers (GPT-2's) can't be quantized together with zero_stage=3 or offload.")
     for name, tensor in plan.tensors.items():
         if isinstance(tensor.format, FourBit) and tensor.shard.shape[1] % BLOCK:
             raise UnsupportedError(

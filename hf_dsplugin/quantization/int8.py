@@ -38,7 +38,10 @@ class Int8Linear(nn.Module):
         return self.affine(x, self.bias)
 
     def affine(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return int8_linear(x.reshape(-1, x.shape[-1]), self.weight, self.SCB, bias).unflatten(0, x.shape[:-1] or (1,))
+        # The kernels take addresses, and a weight that rests elsewhere has one only once an operation has fetched it.
+        weight, scales, bias = (t if t is None else t.contiguous() for t in (self.weight, self.SCB, bias))
+        assert weight is not None and scales is not None
+        return int8_linear(x.reshape(-1, x.shape[-1]), weight, scales, bias).view(*x.shape[:-1], len(weight))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -14,13 +14,13 @@ from hf_dsplugin.sharding.plan import SUMMED, Plan
 from hf_dsplugin.sharding.shard import Shard
 
 
-def mix_in(module: nn.Module, mixin: type) -> None:
+def mix_in(module: Any, mixin: type) -> None:
     """Puts `mixin` before the module's class. Transformers looks classes up by name, so the name stays."""
     module.__class__ = _mixed(mixin, type(module), named_after=type(module))
 
 
 @cache
-def _mixed(*bases: type, named_after: type) -> type:
+def _mixed(*bases: Any, named_after: Any) -> type:
     names = {name: getattr(named_after, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(named_after.__name__, bases, names)
 
@@ -109,6 +109,7 @@ _LAYERS: dict[Role, type] = {
 
 def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
     """Makes a model that holds `plan`'s slices compute with them. A layer split by outputs needs no change."""
+    table: Any
     for table in model.modules():
         if isinstance(table, nn.Embedding) and type(table) is not nn.Embedding:
             table.__class__ = _mixed(type(table), _CheckedPositions, named_after=type(table))

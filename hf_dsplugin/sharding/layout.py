@@ -1,6 +1,7 @@
 """Chooses `tp_size`, or refuses a load that can't fit and says what would."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from hf_dsplugin.errors import DoesNotFitError
@@ -33,9 +34,15 @@ def advice(planner: Planner, alternatives: Alternatives) -> str:
 
 
 def _cures(planner: Planner, alternatives: Alternatives) -> Iterator[str]:
-    model, ranks = planner.model, len(planner.nodes)
-    for setting, formats in {"": planner.formats, **alternatives()}.items():
-        other = Planner(model, formats, planner.nodes, planner.budgets, planner.on_gpu)
+    model, ranks, resting = planner.model, len(planner.nodes), planner.resting
+    changes = [("", planner.formats, resting), *((name, formats, resting) for name, formats in alternatives().items())]
+    if ranks > 1 and not resting.partitioned:
+        changes.append(("zero_stage=3", planner.formats, replace(resting, partitioned=True)))
+    if not resting.offload:
+        place = "cpu" if planner.on_gpu else "disk"
+        changes.append((f'offload="{place}"', planner.formats, replace(resting, offload=place)))
+    for setting, formats, other_resting in changes:
+        other = Planner(model, formats, planner.nodes, planner.budgets, planner.on_gpu, other_resting)
         if size := next((size for size in other.tp_sizes() if other.weights_fit(size)), None):
             yield f"{setting} with tp_size={size}" if setting else f"tp_size={size}"
     size = 2 * ranks

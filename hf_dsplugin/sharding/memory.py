@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.sharding.architectures import Role, head_counts
+from hf_dsplugin.sharding.blocks import make_blocks
 from hf_dsplugin.sharding.plan import Format, Plan, make_plan, max_tp_size
 
 PREFILL_TOKENS = 4096  # a longer prompt goes through the fused decoder in pieces of this size
@@ -24,6 +25,21 @@ class Workload:
     @classmethod
     def default_for(cls, model: PreTrainedModel) -> "Workload":
         return cls(context=min(DEFAULT_CONTEXT, max_context(model) or DEFAULT_CONTEXT))
+
+
+@dataclass(frozen=True)
+class Resting:
+    """Where weights rest between uses."""
+
+    partitioned: bool = False
+    offload: str | None = None
+
+    def replicas(self, dp_size: int) -> int:
+        """How many ranks hold one copy between them."""
+        return dp_size if self.partitioned else 1
+
+    def applies(self, dp_size: int) -> bool:
+        return self.offload is not None or self.replicas(dp_size) > 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,9 @@ class Planner:
         nodes: Sequence[str],
         budgets: Sequence[int],
         on_gpu: bool = True,
+        resting: Resting | None = None,
     ) -> None:
+        self.resting = resting or Resting()
         self.model, self.formats, self.nodes, self.budgets, self.on_gpu = model, formats, nodes, budgets, on_gpu
         self._plans: dict[tuple[int, int], Plan] = {}
         stored = model.state_dict().keys()
@@ -116,24 +134,44 @@ class Planner:
         return low
 
     def _need(self, plan: Plan, workload: Workload) -> Need:
-        if plan.architecture is None:  # we don't know its cache
-            return Need(plan.weight_bytes, self._buffers, 0, 0)
-        config, itemsize = self.model.config, self.model.dtype.itemsize
-        head_dim = head_counts(config)[2]
-        queries, keys = (len(heads[plan.tp_rank]) * head_dim for heads in (plan.query_heads, plan.kv_heads))
-        tokens = workload.batch_size * workload.context
-        layer_cache = 2 * keys * tokens * itemsize
+        weights, buffers = plan.weight_bytes, self._buffers
+        if self.resting.applies(dp_size := len(self.nodes) // plan.tp_size):
+            replicas = self.resting.replicas(dp_size)
+            blocks = make_blocks(plan, [name for name, t in plan.tensors.items() if not t.tied_to], replicas)
+            in_blocks = sum(tensor.nbytes for block in blocks for tensor in block.tensors.values())
+            weights -= in_blocks - (0 if self.resting.offload else sum(block.nbytes for block in blocks) // replicas)
+            buffers += streaming_buffers(replicas) * max(block.nbytes for block in blocks)
+        kv_cache, workspace = working_bytes(self.model, plan, workload, self.on_gpu) if plan.architecture else (0, 0)
+        return Need(weights, buffers, kv_cache, workspace)
 
-        widest = max(
-            (plan.tensors[f"{name}.weight"] for name, role in plan.roles.items() if role is Role.MLP_IN),
-            key=lambda tensor: tensor.shard.local_shape,
+
+def streaming_buffers(replicas: int) -> int:
+    """The block in use and the next; and, with replicas, one that only another rank asked for."""
+    return 2 if replicas == 1 else 3
+
+
+def working_bytes(
+    model: PreTrainedModel, plan: Plan, workload: Workload, on_gpu: bool, prompt: int | None = None
+) -> tuple[int, int]:
+    """A call's KV cache, and what it needs besides at its peak. With `prompt`, on the model's own forward."""
+    config, itemsize = model.config.get_text_config(decoder=True), model.dtype.itemsize
+    hidden = getattr(config, "hidden_size", 0)
+    queries, keys, mlp, converted = hidden, hidden, 4 * hidden, 0  # a generous guess, for a family we don't know
+    if plan.architecture:
+        queries, keys = (
+            len(heads[plan.tp_rank]) * head_counts(config)[2] for heads in (plan.query_heads, plan.kv_heads)
         )
-        mlp, hidden = widest.shard.local_shape
-        piece = min(tokens, max(PREFILL_TOKENS, workload.batch_size)) if plan.architecture.fast else tokens
-        # The MLP is the high point: the residual, the normed input, gate and up, and their product.
-        prefill = piece * (2 * hidden + max(3 * mlp, 2 * (queries + keys))) * itemsize
-        if widest.format:  # a long prompt multiplies by a 16-bit copy of one matrix at a time
-            prefill += mlp * hidden * itemsize
-        decode = layer_cache + 4 * workload.batch_size * config.vocab_size * 4  # a layer being regrown; scores
-        workspace = max(prefill, decode) + self.on_gpu * _CUBLAS_BYTES
-        return Need(plan.weight_bytes, self._buffers, config.num_hidden_layers * layer_cache, workspace)
+        up = next(plan.tensors[f"{name}.weight"] for name, role in plan.roles.items() if role is Role.MLP_IN)
+        mlp = up.shard.local_shape[0]
+        converted = mlp * hidden * itemsize if up.format else 0  # a long prompt multiplies by a 16-bit copy
+    layers, rows = getattr(config, "num_hidden_layers", 0), workload.batch_size
+    column = 2 * keys * rows * itemsize  # of one layer's cache
+
+    tokens = rows * (prompt or workload.context)
+    fused = prompt is None and plan.architecture is not None and plan.architecture.fast
+    # The MLP is the high point: copies of the hidden state, gate and up, and their product.
+    width = (2 if fused else 4) * hidden + max(3 * mlp, 2 * (queries + keys))
+    prefill = (min(tokens, max(PREFILL_TOKENS, rows)) if fused else tokens) * width * itemsize + converted
+    prefill -= layers * column * (workload.context - (prompt or workload.context))  # the cache is not full yet
+    decode = column * workload.context + 4 * rows * getattr(config, "vocab_size", 0) * 4  # a layer regrown; scores
+    return layers * column * workload.context, max(prefill, decode) + on_gpu * _CUBLAS_BYTES

@@ -1,9 +1,11 @@
 """The one description of what a rank holds. It needs an empty model: no weights and no process group."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import torch
@@ -40,6 +42,8 @@ class TensorPlan:
     shard: Shard
     format: Format | None  # None: not quantized
     tied_to: str | None = None
+    parameter_of: str | None = None  # the layer that it belongs to, or else its own module; None for a buffer
+    is_table: bool = False  # an embedding that no other module shares
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -66,12 +70,21 @@ class Plan:
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values() if tensor.tied_to is None)
 
-    def fused_with(self, name: str) -> list[str]:
-        """The tensors that lie back to back with this one, itself included, in order."""
-        *parent, module, attribute = f".{name}".split(".")
-        groups = self.architecture.fused if self.architecture else ()
-        siblings = next((group for group in groups if module in group), (module,))
-        return [".".join((*parent, sibling, attribute))[1:] for sibling in siblings]
+    def packs(self, names: Collection[str]) -> list[list[str]]:
+        """The names, grouped by what lies back to back in memory: the fast path sees a pack as one matrix."""
+        fused = self.architecture.fused if self.architecture else ()
+        groups: dict[tuple[str, ...], None] = {}
+        for name in names:
+            *parent, module, attribute = f".{name}".split(".")
+            siblings = next((group for group in fused if module in group), (module,))
+            groups[tuple(".".join((*parent, sibling, attribute))[1:] for sibling in siblings)] = None
+        return [
+            list(alike)
+            for group in groups
+            for _, alike in groupby(
+                (name for name in group if name in names), lambda n: (self.tensors[n].format, self.tensors[n].dtype)
+            )
+        ]
 
 
 def max_tp_size(model: PreTrainedModel) -> int:
@@ -84,7 +97,8 @@ def make_plan(model: PreTrainedModel, formats: Mapping[str, Format], tp_size: in
     if architecture is None and tp_size > 1:
         raise UnsupportedError(
             f"tp_size={tp_size}: {type(model).__name__} ({model.config.model_type}) can't be split. Tensor parallelism "
-            f"covers Transformers' own {', '.join(ARCHITECTURES)}; any other model runs with tp_size=1."
+            f"covers Transformers' own {', '.join(ARCHITECTURES)}. Any other model runs with tp_size=1, "
+            "and with zero_stage=3 if it is too big for one rank."
         )
     if tp_size > max_tp_size(model):
         raise UnsupportedError(f"tp_size={tp_size} exceeds this model's {max_tp_size(model)} attention heads.")
@@ -106,18 +120,25 @@ def make_plan(model: PreTrainedModel, formats: Mapping[str, Format], tp_size: in
                 if role not in SUMMED:  # a bias after a sum stays whole
                     shards[f"{name}.bias"] = Shard(shape[:1], 0, spans, tp_rank)
 
+    ties = model.all_tied_weights_keys
+    tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+    tables -= {source for target, source in ties.items() if target not in tables}
     tensors = {
         name: TensorPlan(
             name,
             tensor.dtype,
             shards.get(name, Shard(tuple(tensor.shape))),
             formats.get(name),
-            model.all_tied_weights_keys.get(name),
+            ties.get(name),
+            _layer_of(name) if isinstance(tensor, nn.Parameter) else None,
+            name in tables,
         )
-        for name, tensor in _persistent_tensors(model)
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if torch.is_tensor(tensor)
     }
     return Plan(tp_size, tp_rank, architecture, tensors, roles, query_heads, kv_heads)
 
 
-def _persistent_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [(name, value) for name, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)]
+def _layer_of(name: str) -> str:
+    numbered = re.match(r"(.*?\.\d+)\.", f".{name}")
+    return numbered[1] if numbered else f".{name}".rpartition(".")[0] or "."

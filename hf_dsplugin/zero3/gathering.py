@@ -1,0 +1,67 @@
+"""How replicas that run different things still gather together.
+
+They proceed in rounds. In each, every rank names the block that it needs next, or none if it has finished, and all
+gather every block named. So no rank has to guess another's prompt length, strategy or experts, and one that has
+finished serves its shares without running the model.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, Protocol
+
+from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.errors import UnsupportedError
+
+
+class Holder(Protocol):
+    def gather(self, index: int, is_wanted: bool) -> Any:
+        """Collective. Starts to gather a block, and returns its arrival if this rank wants it."""
+
+
+class Gatherer:
+    """One for each data-parallel group, whatever the number of models."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()  # by model
+        self._open = False
+
+    @contextlib.contextmanager
+    def session(self, timeout: float, need: int) -> Iterator[int]:
+        """Collective. Gives the largest of the ranks' needs, and ends only when all of them have finished."""
+        with self.group.call(timeout):
+            if self._open:
+                yield need
+                return
+            needs = self.group.meet(need)
+            self._open = True
+            try:
+                yield max(filter(None, needs), default=0)
+                self.serve()
+            finally:
+                self._open = False
+
+    def request(self, model: int, index: int) -> Any:
+        return self._round([model, index])[1]
+
+    def serve(self, offers: object = None) -> None:
+        self.group.channel.patience = Patience.IDLE  # the others may generate for as long as they like
+        while self._round(None)[0]:
+            pass
+
+    def _round(self, own: list[int] | None) -> tuple[bool, Any]:
+        wanted = dict.fromkeys(tuple(block) for block in self.group.channel.share(own) if block)
+        arrival = None
+        for model, index in wanted:
+            if (holder := self.holders.get(model)) is None:
+                raise UnsupportedError("A rank calls a model that this rank has deleted.")
+            arrival = holder.gather(index, own == [model, index]) or arrival
+        return bool(wanted), arrival
+
+
+@cache
+def gatherer_of(group: Group) -> Gatherer:
+    return Gatherer(group)
