@@ -1,9 +1,13 @@
 """The plugin's settings: their validation, and how a `ds_infer.yaml` launch file spells them."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +23,9 @@ MAX_FILE_BYTES = 1 << 20
 QUANTIZATIONS = ("int8", "nf4", "fp4")
 
 _MARKER = "dsplugin"
+_MARKER_AS_TYPED = re.compile(r"ds[-_ ]?plug", re.IGNORECASE)  # a near miss is refused, not taken for a stock job
 _FILE_FLAGS = ("--config_file", "--config-file")
+_READ_ERRORS = (OSError, ValueError, RecursionError, yaml.YAMLError, SettingError)
 _SIZES = {f"parallelism_config_{axis}_size": axis for axis in ("tp", "dp_replicate", "dp_shard", "cp", "sp")}
 
 
@@ -70,64 +76,99 @@ class Settings:
 
 def read_launch_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a launch file. Keys that Accelerate would drop in silence are refused."""
-    path = Path(path)
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise SettingError(f"A launch file may have at most {MAX_FILE_BYTES} bytes.")
-        document = yaml.safe_load(path.read_bytes())
-        if not isinstance(document, dict) or not isinstance(section := document.get("parallelism_config", {}), dict):
-            raise SettingError("The file, and `parallelism_config` in it, must hold `key: value` lines.")
-        _refuse_unknown_keys(document, [field.name for field in fields(ClusterConfig)])
-        _refuse_unknown_keys(section, [*_SIZES, "role"])
-        sizes = {_SIZES[key]: size for key, size in section.items() if key in _SIZES}
-        values = _combine(sizes, str(section.get("role", _MARKER)), document.get("num_processes"))
+    with _blaming(path):
+        document = _read_document(Path(path))
+        values = _combine(*_sizes_and_role(document), document.get("num_processes"))
         Settings.parse(values)
-    except (OSError, yaml.YAMLError, SettingError) as error:
-        raise SettingError(f"{path}: {error}") from None
     return values
 
 
 def launched_with_plugin() -> bool:
     """Whether `accelerate launch` started this process from a launch file that names the plugin."""
-    return os.environ.get("ROLE_NAME", "").lower().startswith(_MARKER) or _unapplied_file() is not None
+    return _role_from_launcher() is not None or _own_launch_file() is not None
 
 
 def read_launcher_settings() -> dict[str, Any]:
-    """The settings that `accelerate launch` handed to this process."""
-    if path := _unapplied_file():
-        return read_launch_file(path)
+    """The settings that `accelerate launch` handed to this process.
+
+    The environment has the last word, as the launcher's flags override its file. But it shows no misspelt key, gives
+    an absent size as 1, and holds no sizes at all for a single process or after `--multi_gpu`.
+    """
+    sizes: dict[str, Any] = {}
     role = _MARKER
-    if launched_with_plugin():
-        role = os.environ["ROLE_NAME"]
+    if path := _own_launch_file():
+        with _blaming(path):
+            sizes, role = _sizes_and_role(_read_document(path))
+    for key, axis in _SIZES.items():
+        if (text := os.environ.get(key.upper())) and (text != "1" or axis in sizes):
+            sizes[axis] = int(text) if text.isdecimal() else text
+    return _combine(sizes, _role_from_launcher() or role, int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def _role_from_launcher() -> str | None:
+    role = os.environ.get("ROLE_NAME", "")
+    return role if _MARKER_AS_TYPED.match(role.strip()) else None
+
+
+def _own_launch_file() -> Path | None:
+    """The launcher's file, if it names the plugin. Any other is none of our business, whatever it holds."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return None
+    with contextlib.suppress(psutil.Error, *_READ_ERRORS):
         if path := _launcher_file():
-            read_launch_file(path)  # the environment no longer shows a misspelt key
-    sizes = {axis: int(os.environ[key.upper()]) for key, axis in _SIZES.items() if key.upper() in os.environ}
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
-    return _combine(sizes, role, world_size)
+            section = _read_document(path)["parallelism_config"]
+            if _role_from_launcher() or _MARKER_AS_TYPED.search(str(section)):
+                return path
+    return None
 
 
 def _launcher_file() -> Path | None:
     """Accelerate puts the file's path in no variable, so it comes from the parent's command line."""
-    if "ACCELERATE_MIXED_PRECISION" not in os.environ:
-        return None
     launcher = psutil.Process(os.getppid())
-    words = [part for word in launcher.cmdline() for part in word.split("=", 1)]
-    paths = [Path(launcher.cwd(), words[i]) for i in range(1, len(words)) if words[i - 1] in _FILE_FLAGS]
-    return paths[0] if paths and paths[0].is_file() else None
+    words, own = launcher.cmdline(), list(sys.orig_argv)
+    while words and own and words[-1] == own.pop():  # the script may have a --config_file of its own
+        words.pop()
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return next((Path(launcher.cwd(), path) for flag, path in pairwise(words) if flag in _FILE_FLAGS), None)
 
 
-def _unapplied_file() -> Path | None:
-    """Our launch file, where it describes a single process: Accelerate then hands on none of its settings."""
-    if "ROLE_NAME" in os.environ or (path := _launcher_file()) is None:
-        return None
-    section = yaml.safe_load(path.read_bytes()).get("parallelism_config") or {}
-    return path if str(section.get("role")).lower().startswith(_MARKER) else None
+@contextlib.contextmanager
+def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except _READ_ERRORS as error:
+        raise SettingError(f"{path}: {error}") from None
+
+
+def _read_document(path: Path) -> dict[Any, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise SettingError(f"A launch file may have at most {MAX_FILE_BYTES} bytes.")
+    document = yaml.safe_load(path.read_bytes())
+    if not isinstance(document, dict) or not isinstance(section := document.get("parallelism_config") or {}, dict):
+        raise SettingError("The file, and `parallelism_config` in it, must hold `key: value` lines.")
+    return document | {"parallelism_config": section}
+
+
+def _sizes_and_role(document: Mapping[Any, Any]) -> tuple[dict[str, Any], str]:
+    section = document["parallelism_config"]
+    _refuse_unknown_keys(document, [field.name for field in fields(ClusterConfig)])
+    _refuse_unknown_keys(section, [*_SIZES, "role"])
+    ranks, kind = document.get("num_processes"), document.get("distributed_type")
+    for key, value in {**section, "num_processes": ranks}.items():
+        if isinstance(value, list | dict):
+            raise SettingError(f"{key} takes a single value, not a {type(value).__name__}.")
+    if kind in ("MULTI_CPU", "NO") and type(ranks) is int and ranks > 1:
+        raise SettingError(f"distributed_type {kind} starts one process, not {ranks}. Write MULTI_GPU, also for CPUs.")
+    sizes = {_SIZES[key]: size for key, size in section.items() if key in _SIZES}
+    return sizes, str(section.get("role", _MARKER) or "")
 
 
 def _refuse_unknown_keys(mapping: Mapping[Any, Any], known: list[str]) -> None:
     for key in mapping:
         if key in known:
             continue
+        if key == "role" or key in _SIZES:
+            raise SettingError(f"{key} belongs under parallelism_config: indent it.")
         if key in _RULES:
             spelling = "parallelism_config_tp_size: ..." if key == "tp_size" else f'role: "{_MARKER}:{key}=..."'
             raise SettingError(f"Accelerate does not hand on {key!r}. Under parallelism_config, write {spelling}")
@@ -144,7 +185,7 @@ def _combine(sizes: Mapping[str, Any], role: str, world_size: int | None) -> dic
     tp_size, described = sizes.get("tp", 1), math.prod(sizes.values())
     if described > tp_size and world_size not in (None, described):
         raise SettingError(f"The sizes in parallelism_config multiply to {described}, but {world_size} ranks run.")
-    if described > 1:  # Accelerate reports an absent size as 1
+    if "tp" in sizes or described > 1:
         values["tp_size"] = tp_size
     if sizes.get("dp_shard", 1) > 1:
         values["zero_stage"] = 3
@@ -156,7 +197,7 @@ def _combine(sizes: Mapping[str, Any], role: str, world_size: int | None) -> dic
         name, _, text = (part.strip() for part in assignment.partition("="))
         try:
             value = None if text == "none" else yaml.safe_load(text or "''")
-        except yaml.YAMLError:
+        except _READ_ERRORS:
             value = text
         if values.setdefault(name, value) != value:
             raise SettingError(f"role sets {name}={text}, but the file also makes it {values[name]}.")
