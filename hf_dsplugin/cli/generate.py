@@ -1,7 +1,7 @@
 """`hf-dsplugin generate`"""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer, set_
 
 from hf_dsplugin.cli import options, ranks
 from hf_dsplugin.cli.plan import local_budgets
-from hf_dsplugin.errors import DSPluginError, RequestError
+from hf_dsplugin.errors import CheckpointError, DSPluginError, RequestError
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.quantization.config import weight_formats
 from hf_dsplugin.sharding.memory import Planner, Workload
@@ -34,17 +34,12 @@ def generate(
         tp_size = _ranks_needed(model, dtype, quantization, tp_size)
         if tp_size > 1:
             raise typer.Exit(ranks.launch(tp_size))
+    ranks.end_with_launcher()
 
     settings = {} if quantization == "none" else {"quantization": quantization}
-    plugin = DSPlugin(tp_size or int(os.environ["WORLD_SIZE"]), **settings)
+    plugin = DSPlugin(tp_size or int(os.environ.get("WORLD_SIZE", 1)), **settings)
 
     def answer() -> None:
-        tokenizer = AutoTokenizer.from_pretrained(model)
-        if chat and tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}]
-            inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        else:
-            inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
         if seed is not None:
             set_seed(seed)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
@@ -52,12 +47,28 @@ def generate(
         loaded.generate(**inputs, max_new_tokens=max_new_tokens, streamer=streamer, **sampling)
 
     try:
-        loaded = AutoModelForCausalLM.from_pretrained(model, ds_plugin=plugin, dtype=dtype)
+        tokenizer, inputs = _tokenize(model, prompt, chat)  # first, as the weights may take minutes
+        loaded = AutoModelForCausalLM.from_pretrained(model, ds_plugin=plugin, dtype=dtype, trust_remote_code=False)
         plugin.run_on_main(answer)
     except (DSPluginError, OSError, ValueError):
         if plugin.is_main_process:
             raise
         raise typer.Exit(1) from None  # rank 0 prints the cause, once
+
+
+def _tokenize(name: str, prompt: str, chat: bool) -> tuple[Any, Any]:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Can't load the tokenizer of {name}: {error}") from None
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    if inputs["input_ids"].numel() == 0:  # for some families, missing files give a tokenizer with no vocabulary
+        raise RequestError(f"The prompt has no tokens. Does {name} have its tokenizer's files?")
+    return tokenizer, inputs
 
 
 def _ranks_needed(name: str, dtype: str, quantization: str, requested: int | None) -> int:

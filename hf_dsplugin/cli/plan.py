@@ -20,6 +20,7 @@ from hf_dsplugin.sharding.memory import Planner, Workload, available_bytes, size
 
 _MAX_RANKS = 1024
 _BAR_WIDTH = 24
+_FLAGS = {"load_in_8bit": "--quantization int8", "load_in_4bit": "--quantization nf4"}
 _SEGMENTS = {"weights": ("█", "blue"), "kv_cache": ("▓", "green"), "workspace": ("▒", "yellow")}
 
 
@@ -45,6 +46,8 @@ def plan(
 ) -> None:
     """Show what each rank would hold, from the model's config alone. Exits with 1 if the weights don't fit."""
     budgets = _budgets(nodes, gpus_per_node, gpu_memory)
+    if tp_size and len(budgets) % tp_size:
+        raise SettingError(f"--tp-size {tp_size} must divide --nodes x --gpus-per-node, which is {len(budgets)}.")
     empty, config = options.describe(model, dtype, quantization)
     node_of = [str(rank * nodes // len(budgets)) for rank in range(len(budgets))]
     on_gpu = gpu_memory is not None or torch.cuda.is_available()
@@ -53,6 +56,7 @@ def plan(
     tp_size = tp_size or planner.smallest_tp_size(workload)
     knows_cache = planner.plan(tp_size, 0).architecture is not None
     needs, fits = planner.needs(tp_size, workload), planner.weights_fit(tp_size)
+    longest = planner.longest_context(tp_size, batch_size) if knows_cache else None
     report = {
         "model": model,
         "tp_size": tp_size,
@@ -60,9 +64,9 @@ def plan(
         "batch_size": batch_size,
         "context_length": workload.context,
         "weights_fit": fits,
-        "context_fits": planner.fits(tp_size, workload) if knows_cache else None,
-        "longest_context": planner.longest_context(tp_size, batch_size) if knows_cache else None,
-        "advice": None if fits else advice(planner, partial(smaller_formats, empty, config)),
+        "context_fits": None if longest is None else workload.context <= longest,
+        "longest_context": longest,
+        "advice": None if fits else advice(planner, partial(_alternatives, empty, config)),
         "ranks": [
             {"rank": rank, "node": int(node_of[rank]), **asdict(need), "peak": need.peak, "budget": budgets[rank]}
             for rank, need in enumerate(needs)
@@ -75,10 +79,24 @@ def plan(
     raise typer.Exit(0 if fits else 1)
 
 
+def _alternatives(model: Any, config: Any) -> dict[str, Any]:
+    return {f"{name} ({_FLAGS[name]})": formats for name, formats in smaller_formats(model, config).items()}
+
+
+def _card_size(text: str) -> int:
+    if not text.strip().isdecimal():
+        return parse_size(text)
+    if int(text) < 1024:
+        raise SettingError(f"--gpu-memory {text} would be {text} bytes. Give a unit, as in 24GB.")
+    return int(text)
+
+
 def _budgets(nodes: int, per_node: int | None, memory: str | None) -> list[int]:
     """By rank. `memory` lists one card, one node's cards, or all of them."""
     if memory is not None:
-        sizes = [parse_size(int(size) if size.strip().isdigit() else size) for size in memory.split(",")]
+        sizes = [_card_size(size) for size in memory.split(",")]
+        if per_node is None and nodes > 1 and len(sizes) % nodes == 0:
+            raise SettingError("Give --gpus-per-node: --gpu-memory could list one node's cards, or all of them.")
         per_node = per_node or (len(sizes) if len(sizes) > 1 else max(torch.cuda.device_count(), 1))
     else:
         sizes = local_budgets()
