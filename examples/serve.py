@@ -7,6 +7,7 @@ curl -N localhost:8000/generate --json '{"prompt": "What is the capital of Franc
 import asyncio
 import contextlib
 import os
+import signal
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import ClientDisconnect
 from transformers import AsyncTextIteratorStreamer, AutoModelForCausalLM, AutoTokenizer, StoppingCriteria
 
 from hf_dsplugin import DSPlugin
@@ -24,6 +26,7 @@ from hf_dsplugin import DSPlugin
 MAX_BODY_BYTES = 64 << 10
 MAX_NEW_TOKENS = 1024
 MAX_PENDING = 64
+STOP_SECONDS = 10  # for answers under way; torchrun kills the ranks after 30
 
 
 class Question(BaseModel, extra="forbid"):
@@ -42,19 +45,20 @@ class ClientGone(StoppingCriteria):
 
 async def read_question(request: Request) -> Question:
     body = b""
-    async for chunk in request.stream():  # counted as it comes: a chunked body declares no length
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"A request may have at most {MAX_BODY_BYTES} bytes.")
     try:
+        async for chunk in request.stream():  # counted as it comes: a chunked body declares no length
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"A request may have at most {MAX_BODY_BYTES} bytes.")
         return Question.model_validate_json(body)
+    except ClientDisconnect:
+        raise HTTPException(400, "The request was broken off.") from None
     except ValidationError as error:
         raise HTTPException(422, error.errors(include_input=False, include_url=False, include_context=False)) from None
 
 
-def make_app(model, tokenizer) -> FastAPI:
+def make_app(model, tokenizer, worker: ThreadPoolExecutor) -> FastAPI:
     app = FastAPI()
-    worker = ThreadPoolExecutor(1)  # the group serves one call at a time
     pending: set[asyncio.Future] = set()
 
     @app.post("/generate")
@@ -106,12 +110,23 @@ def make_app(model, tokenizer) -> FastAPI:
     return app
 
 
+def serve(model, tokenizer, host: str, port: int) -> None:
+    worker = ThreadPoolExecutor(1)  # the group serves one call at a time
+    try:
+        uvicorn.run(make_app(model, tokenizer, worker), host=host, port=port, timeout_graceful_shutdown=STOP_SECONDS)
+    finally:
+        worker.shutdown(cancel_futures=True)  # no call may start once the other ranks are dismissed
+
+
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", host: str = "127.0.0.1", port: int = 8000) -> None:
     plugin = DSPlugin(tp_size=int(os.environ.get("WORLD_SIZE", 1)))
     loaded = AutoModelForCausalLM.from_pretrained(model, ds_plugin=plugin)
-    app = make_app(loaded, AutoTokenizer.from_pretrained(model))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    # torchrun signals every rank. Rank 0 finishes the answers under way, and until then it needs the others.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler if plugin.is_main_process else signal.SIG_IGN)
     with contextlib.suppress(KeyboardInterrupt):
-        plugin.run_on_main(lambda: uvicorn.run(app, host=host, port=port))
+        plugin.run_on_main(lambda: serve(loaded, tokenizer, host, port))
 
 
 if __name__ == "__main__":
