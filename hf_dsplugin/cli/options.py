@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from hf_dsplugin.errors import SettingError, UnsupportedError
+from hf_dsplugin.errors import CheckpointError, SettingError, UnsupportedError
 from hf_dsplugin.integrations.load import empty_model
 from hf_dsplugin.quantization.config import resolve_config
 
@@ -20,7 +20,10 @@ def describe(name: str, dtype: str, quantization: str) -> tuple[Any, Any]:
     """The empty model and its quantization config, from config.json alone."""
     if name.startswith((".", "/")) and not Path(name).exists():
         raise SettingError(f"{name} does not exist.")
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Can't read the config of {name}: {error}") from None
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"{name} ({config.model_type}) is not a causal language model.")
     resolved = resolve_config(config, None, None if quantization == "none" else quantization)
