@@ -22,10 +22,11 @@ plugin = DSPlugin(tp_size=int(sys.argv[2]) if len(sys.argv) > 2 else 2)
 model = AutoModelForCausalLM.from_pretrained(name, ds_plugin=plugin)
 tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
 
-rank = dist.get_rank()
+rank = dist.get_rank() if dist.is_initialized() else 0
 inputs = tokenizer(PROMPTS[rank % len(PROMPTS)], padding=True, return_tensors="pt").to(model.device)
 output = model.generate(**inputs, max_length=150, synced_gpus=True)
-dist.barrier()
+if dist.is_initialized():
+    dist.barrier()
 
 lines = [f"rank {rank}: {text!r}\n" for text in tokenizer.batch_decode(output, skip_special_tokens=True)]
 print("".join(lines), end="", flush=True)
