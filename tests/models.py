@@ -14,6 +14,7 @@ from hf_dsplugin import DSPlugin
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+DEVICE_MAP = {"": 0 if ON_GPU else "cpu"}  # stock would read "cuda" as the local rank's own card
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY, PAD, EOS = 211, 1, 2
 logging.disable_progress_bar()

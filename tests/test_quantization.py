@@ -11,6 +11,7 @@ from hf_dsplugin.checkpoint import streaming
 from hf_dsplugin.quantization.int8 import int8_linear
 from tests.models import (
     DEVICE,
+    DEVICE_MAP,
     SMOLLM,
     assert_close,
     assert_equal,
@@ -48,7 +49,7 @@ def config(method):
 @cache
 def by_bitsandbytes(family, method):
     return AutoModelForCausalLM.from_pretrained(
-        checkpoint(family), quantization_config=config(method), device_map=DEVICE
+        checkpoint(family), quantization_config=config(method), device_map=DEVICE_MAP
     )
 
 
@@ -124,7 +125,7 @@ def test_the_config_is_honoured_wherever_it_is(rank):
 @on_ranks(1)
 def test_one_rank_saves_what_bitsandbytes_would(rank, method):
     path = saved(f"ours-{method}", load(checkpoint("blocks"), 1, quantization_config=config(method)).save_pretrained)
-    reloaded = AutoModelForCausalLM.from_pretrained(path, device_map=DEVICE)
+    reloaded = AutoModelForCausalLM.from_pretrained(path, device_map=DEVICE_MAP)
     torch.testing.assert_close(reloaded.state_dict(), by_bitsandbytes("blocks", method).state_dict(), atol=0, rtol=0)
 
 
@@ -174,9 +175,9 @@ def test_smollm2_is_no_less_accurate_than_with_bitsandbytes(rank):
     ids = AutoTokenizer.from_pretrained(SMOLLM)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
     with torch.no_grad():
         exact = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).to(DEVICE)(ids).logits
-        theirs = AutoModelForCausalLM.from_pretrained(SMOLLM, quantization_config=config("int8"), device_map=DEVICE)(
-            ids, labels=ids
-        )
+        theirs = AutoModelForCausalLM.from_pretrained(
+            SMOLLM, quantization_config=config("int8"), device_map=DEVICE_MAP
+        )(ids, labels=ids)
         ours = load(SMOLLM, 1, quantization_config=config("int8"))(ids, labels=ids)
     assert (ours.logits - exact).norm() <= (theirs.logits - exact).norm()
     assert ours.loss <= theirs.loss

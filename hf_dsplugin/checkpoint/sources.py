@@ -29,7 +29,7 @@ class Sources:
                 raise CheckpointError(f"{name} in {stored[name].path} is quantized, but no config says so.")
             elif stored[name].shape != tensor.shard.shape:
                 self.mismatched[name] = stored[name]
-            elif not (tensor.tied_to in stored and stored[name].equals(stored[tensor.tied_to])):
+            elif not ((twin := stored.get(tensor.tied_to or "")) and stored[name].equals(twin)):  # else stock ties them
                 self.found[name] = stored[name]
 
     def _is_saved_quantized(self, tensor: TensorPlan) -> bool:

@@ -8,7 +8,6 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer, set_seed
 
 from hf_dsplugin.cli import options, ranks
-from hf_dsplugin.cli.plan import local_budgets
 from hf_dsplugin.errors import CheckpointError, DSPluginError, RequestError
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.quantization.config import weight_formats
@@ -78,7 +77,8 @@ def _ranks_needed(name: str, dtype: str, quantization: str, requested: int | Non
     if requested:
         make_plan(model, formats, requested)  # refuse here, once, a size that the model can't take
         return requested
-    budgets = local_budgets() if most > 1 else []
+    # Asking what is free would leave this process a CUDA context on every card.
+    budgets = [int(0.95 * torch.cuda.get_device_properties(index).total_memory) for index in range(most - 1)]
     for count in range(1, most):
         if Planner(model, formats, [""] * count, budgets[:count]).fits(count, Workload.default_for(model)):
             return count

@@ -43,7 +43,7 @@ class World:
         self._channels: dict[str, Channel] = {}
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._store: dist.Store | None = None
-        self._owns_process_group = self.size > 1 and not dist.is_initialized()
+        self._owns_process_group = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and not dist.is_initialized()
 
         host = rendezvous.host_identity()
         on_gpu = self.device.type == "cuda"
@@ -54,7 +54,7 @@ class World:
                 "device": f"cuda/{torch.cuda.get_device_properties(self.device).uuid}" if on_gpu else f"cpu/{host}",
             }
         ]
-        if self.size > 1:
+        if self.size > 1 or self._owns_process_group:
             self._store = rendezvous.open_store(self.rank, timeout)
             roll_call = partial(rendezvous.roll_call, self._store, rank=self.rank, size=self.size, timeout=timeout)
             ranks = roll_call("ranks", value=ranks[0])
@@ -69,7 +69,7 @@ class World:
         self.channel = self._open_channel("world", tuple(range(self.size)))
         if on_gpu and len(sharers) < self.size:
             self._share_gpus(len(sharers), one_host)
-        if self.size > 1:
+        if self._store is not None:
             self._start()
 
     def tp_group(self, mesh: Mesh) -> Group:
@@ -84,6 +84,7 @@ class World:
         return [group for (kind, _), group in self._groups.items() if kind == axis and group.size > 1]
 
     def _group(self, axis: str, ranks: tuple[int, ...], mesh: Mesh) -> Group:
+        """Messages for a new group are dropped until all its ranks have it: exchange on `channel` before using it."""
         if (axis, ranks) not in self._groups:
             channel = self._open_channel(f"{axis}{len(ranks)}-{ranks[0]}", ranks)
             one_node = len({self.nodes[rank] for rank in ranks}) == 1

@@ -16,7 +16,6 @@ from torch import Tensor
 from transformers import GenerationConfig, MaxTimeCriteria, PreTrainedModel, PreTrainedTokenizerBase
 
 _HOST_BYTES = 1 << 20  # larger tensors are summed where they are
-_DATA = (int, float, str, bytes, tuple, list, set, frozenset, dict, Tensor, type(None))
 _STATELESS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -32,6 +31,10 @@ def fingerprint(value: Any) -> str:
 
 
 class _Walker(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        """A set's order differs between processes."""
+        return sorted(map(fingerprint, value)) if type(value) in (set, frozenset) else None
+
     def reducer_override(self, value: Any) -> Any:
         stand_in = _stand_in(value)
         return NotImplemented if stand_in is None else (tuple, (stand_in,))
@@ -46,7 +49,7 @@ def _stand_in(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, types.FunctionType):
         code = value.__code__
         used = {name: value.__globals__.get(name) for name in code.co_names}
-        data = {name: found for name, found in used.items() if isinstance(found, _DATA)}
+        data = {name: found for name, found in used.items() if not callable(found)}
         return code, value.__defaults__, value.__kwdefaults__, [c.cell_contents for c in value.__closure__ or ()], data
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names

@@ -32,7 +32,8 @@ def under_model_names(stored: Mapping[str, Stored], model: Any, plan: Plan, mapp
     transforms = copy.deepcopy(mapping or [])
     renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
-    conversions, renamed = _Conversions(model, plan, converters), {}
+    conversions = _Conversions(model, plan, converters)
+    renamed: dict[str, Stored] = {}
     for key in sorted(stored, key=dot_natural_key):
         suffix = _QUANTIZATION_SUFFIX.search(key)  # scales go wherever their weight goes
         weight = key[: suffix.start()] + "weight" if suffix else key

@@ -53,8 +53,10 @@ def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) 
     if x.requires_grad and torch.is_grad_enabled():
         return _Differentiable.apply(x, weight, scales, bias)
     if x.is_cuda:
-        from hf_dsplugin.kernels import int8
+        from hf_dsplugin.kernels import gemv, int8
 
+        if len(x) == 1:
+            return gemv.gemv(x.contiguous(), weight, scales, bias)
         if len(x) <= _KERNEL_TOKENS:
             return int8.matmul(x, weight, scales, bias)
         return int8.dequantized_matmul(x, weight, scales, bias)

@@ -16,7 +16,7 @@ from hf_dsplugin.sharding.shard import Shard
 
 def mix_in(module: Any, mixin: type) -> None:
     """Puts `mixin` before the module's class. Transformers looks classes up by name, so the name stays."""
-    module.__class__ = _mixed(mixin, type(module), named_after=type(module))
+    module.__class__ = _mixed(mixin, module.__class__, named_after=module.__class__)
 
 
 @cache
@@ -109,10 +109,10 @@ _LAYERS: dict[Role, type] = {
 
 def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
     """Makes a model that holds `plan`'s slices compute with them. A layer split by outputs needs no change."""
-    table: Any
     for table in model.modules():
-        if isinstance(table, nn.Embedding) and type(table) is not nn.Embedding:
-            table.__class__ = _mixed(type(table), _CheckedPositions, named_after=type(table))
+        own: Any = type(table)
+        if isinstance(table, nn.Embedding) and own is not nn.Embedding:
+            table.__class__ = _mixed(own, _CheckedPositions, named_after=own)
     for name, role in plan.roles.items():
         module: Any = model.get_submodule(name)
         shard = plan.tensors[f"{name}.weight"].shard

@@ -1,7 +1,8 @@
 """The memory planner: what each rank needs, from the plan that the loader follows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 import torch
@@ -104,17 +105,13 @@ class Planner:
 
     def needs(self, tp_size: int, workload: Workload) -> list[Need]:
         """By rank."""
-        mesh = Mesh.arrange(self.nodes, tp_size)
-        by_tp_rank = [self._need(self.plan(tp_size, tp_rank), workload) for tp_rank in range(tp_size)]
-        return [by_tp_rank[mesh.tp_rank(rank)] for rank in range(len(self.nodes))]
+        return [need for need, _ in self._needs_and_budgets(tp_size, workload)]
 
     def weights_fit(self, tp_size: int) -> bool:
-        needs = self.needs(tp_size, Workload())
-        return all(need.resident <= budget for need, budget in zip(needs, self.budgets, strict=True))
+        return all(need.resident <= budget for need, budget in self._needs_and_budgets(tp_size, Workload()))
 
     def fits(self, tp_size: int, workload: Workload) -> bool:
-        needs = self.needs(tp_size, workload)
-        return all(need.peak <= budget for need, budget in zip(needs, self.budgets, strict=True))
+        return all(need.peak <= budget for need, budget in self._needs_and_budgets(tp_size, workload))
 
     def tp_sizes(self) -> list[int]:
         ranks = len(self.nodes)
@@ -132,6 +129,12 @@ class Planner:
             middle = (low + high + 1) // 2
             low, high = (middle, high) if self.fits(tp_size, Workload(batch_size, middle)) else (low, middle - 1)
         return low
+
+    def _needs_and_budgets(self, tp_size: int, workload: Workload) -> Iterator[tuple[Need, int]]:
+        """Lazily: the first rank that doesn't fit spares the plans of the others."""
+        mesh = Mesh.arrange(self.nodes, tp_size)
+        need_of = cache(lambda tp_rank: self._need(self.plan(tp_size, tp_rank), workload))
+        return ((need_of(mesh.tp_rank(rank)), budget) for rank, budget in enumerate(self.budgets))
 
     def _need(self, plan: Plan, workload: Workload) -> Need:
         weights, buffers = plan.weight_bytes, self._buffers

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.blocks import Slot
@@ -44,7 +43,7 @@ class PagedWeight(Tensor):
         weight.pager, weight.places, weight.looks_up_sparsely = pager, places, looks_up_sparsely
         return weight
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PagedWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -56,6 +55,8 @@ class PagedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
+        if func is Tensor.contiguous:
+            return args[0].fetch()
         attribute = (
             getattr(getattr(func, "__self__", None), "__name__", None) if name in ("__get__", "__set__") else None
         )
@@ -81,8 +82,12 @@ class PagedWeight(Tensor):
 
     @classmethod
     def _on_values(cls, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(cls, cls.fetch, (args, kwargs))
-        return func(*args, **kwargs)
+        def fetched(value: Any) -> Any:  # pytree does the same, in ten times the time
+            if type(value) in (list, tuple):
+                return type(value)(map(fetched, value))
+            return value.fetch() if isinstance(value, cls) else value
+
+        return func(*fetched(args), **{name: fetched(value) for name, value in kwargs.items()})
 
     def fetch(self) -> Tensor:
         with self.pager.open(), torch.inference_mode(False):
