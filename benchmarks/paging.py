@@ -12,9 +12,9 @@ GPU_BUDGET = 4 << 30
 SMOLLM_BYTES = 538_060_032  # in fp32
 ROWS = {  # library, quantization, budget, and new tokens where the contender is too slow for the full number
     "cuda": {
-        "dsplugin": ("dsplugin", None, GPU_BUDGET, 16),
-        "dsplugin-int8": ("dsplugin", "int8", GPU_BUDGET, 16),
-        "deepspeed": ("deepspeed", None, None, 16),
+        "dsplugin": ("dsplugin", None, GPU_BUDGET, 8),
+        "dsplugin-int8": ("dsplugin", "int8", GPU_BUDGET, 8),
+        "deepspeed": ("deepspeed", None, None, 8),
         "accelerate": ("accelerate", None, GPU_BUDGET, 4),
     },
     "cpu": {

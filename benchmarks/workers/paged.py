@@ -83,7 +83,7 @@ def run(
             torch.cuda.reset_peak_memory_stats()  # it starts from the whole model, which no budget would allow
         for batch in batches:
             prompts = random_prompts(model, batch, prompt_tokens, seed=dist.get_rank()).to(device)
-            generate_seconds(model, prompts, 2)
+            generate_seconds(model, prompts, new_tokens)  # every length, since cuDNN's attention plans for each
             yield {f"batch {batch} tokens/s": batch * new_tokens / generate_seconds(model, prompts, new_tokens)}
     yield {"peak MB": (torch.cuda.max_memory_allocated() if on_gpu else host.bytes) / MB}
     dist.destroy_process_group()

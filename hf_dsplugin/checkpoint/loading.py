@@ -113,6 +113,8 @@ class Loader:
                     yield _quantizing(tensor, source, parts, window)
 
         self.streamer.run(transfers())
+        if doubled:  # the only collective of a load; otherwise the group connects at its first call
+            self._group.meet(None)
         for tensor, parts, absmax in doubled:
             assert isinstance(tensor.format, FourBit)
             shard, rows = tensor.shard, tensor.shard.span(0)

@@ -1,7 +1,7 @@
 """Two ways to advance a left-padded batch a token at a time: the fused decoder, and the model's own forward."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from hf_dsplugin.fast.backends import without_onednn
 from hf_dsplugin.fast.decoder import Decoder
 from hf_dsplugin.fast.graphs import StepGraphs
 from hf_dsplugin.sharding.memory import PREFILL_TOKENS
@@ -31,18 +32,6 @@ class Stepper(Protocol):
 
     def keys_and_values(self) -> list[tuple[Tensor, Tensor]]:
         """By layer: [rows, this rank's KV heads, columns, width]."""
-
-
-@contextlib.contextmanager
-def _without_onednn() -> Iterator[None]:
-    """For a single row, PyTorch's own 16-bit GEMV is faster than oneDNN, which it would otherwise call."""
-    enabled = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if enabled:  # never "restore" what another thread has switched off for a moment
-            torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
 
 
 class FusedStepper:
@@ -68,7 +57,7 @@ class FusedStepper:
         if self._graphs:
             logits, self._table = self._graphs.step(tokens, self._cache, self._table)
         else:
-            with _without_onednn() if len(tokens) == 1 else contextlib.nullcontext():
+            with without_onednn() if len(tokens) == 1 else contextlib.nullcontext():
                 logits = self._decoder.forward(tokens[:, None], self._cache, self._table)
         self._cache.length += 1
         return logits

@@ -15,6 +15,7 @@ import torch
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation import turns
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.fingerprint import fingerprint
@@ -58,6 +59,7 @@ class Service:
         with (
             entering(self._group, Scope.SHARED),
             torch.autocast(self._group.device.type, enabled=False),
+            without_cudnn_attention(),
             contextlib.ExitStack() as stack,
         ):
             for number, need in needs.items():

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation.chooser import Prepared
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
@@ -67,8 +68,10 @@ class Generation:
         if group.size > 1:
             output = service_of(group).submit(engine, lambda: self._ds_request(kwargs))
         else:
-            with engine.together(), engine.weights((request := self._ds_request(kwargs)).need):
-                output = None if request.is_empty else self._ds_generate_alone(request)
+            with engine.together(), without_cudnn_attention():
+                request = self._ds_request(kwargs)
+                with engine.weights(request.need):
+                    output = None if request.is_empty else self._ds_generate_alone(request)
         if prompt is None:
             return output
         if len(prompt) == 0:

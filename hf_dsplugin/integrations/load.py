@@ -181,7 +181,6 @@ class Load:
             hf_logging.tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as bar,
             streamer.reporting(on_progress),
         ):
-            group.meet(None)
             if self._resting.applies(mesh.dp_size):
                 holders, budget = world.dp_group(mesh, replicas > 1), self._budgets[world.rank]
                 self._pager = load_paged(

@@ -74,20 +74,11 @@ class PagedWeight(Tensor):
             if name in ("__set__", "requires_grad_") and args[1:] and args[1] is False:
                 return first  # freezing what is frozen
             _refuse(attribute or name)
-        return cls._on_values(func, args, kwargs)
+        return _on_values(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls._on_values(func, args, kwargs or {})
-
-    @classmethod
-    def _on_values(cls, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        def fetched(value: Any) -> Any:  # pytree does the same, in ten times the time
-            if type(value) in (list, tuple):
-                return type(value)(map(fetched, value))
-            return value.fetch() if isinstance(value, cls) else value
-
-        return func(*fetched(args), **{name: fetched(value) for name, value in kwargs.items()})
+        return _on_values(func, args, kwargs or {})
 
     def fetch(self) -> Tensor:
         with self.pager.open(), torch.inference_mode(False):
@@ -128,6 +119,16 @@ class PagedWeight(Tensor):
                 for rows, index, slot in self._pieces()
             ]
         return torch.cat(products, dim=-1)
+
+
+def _on_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*map(_fetched, args), **{name: _fetched(value) for name, value in kwargs.items()})
+
+
+def _fetched(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_fetched, value))
+    return value.fetch() if isinstance(value, PagedWeight) else value
 
 
 def _stand_ins(model: nn.Module) -> Iterator[tuple[dict[str, Any], str, PagedWeight]]:
