@@ -101,6 +101,29 @@ def test_quantized(rank, world, tp_size, offload, method):
         assert_computes_as(streaming(model), dequantized("blocks", method), rank)
 
 
+@on_ranks(2)
+def test_quantized_conv1d(rank):
+    oracle = AutoModelForCausalLM.from_pretrained(checkpoint("gpt2")).to(DEVICE)
+    for name, module in by_bitsandbytes("gpt2", "int8").named_modules():
+        if hasattr(module, "source_cls"):
+            oracle.get_submodule(name).weight.data = (module.weight.data * module.weight.SCB[:, None] / 127).T.clone()
+    already = saved("saved-gpt2", lambda folder: save(by_bitsandbytes("gpt2", "int8"), folder))
+    for model in (paged(checkpoint("gpt2"), quantization_config=config("int8")), paged(already)):
+        assert_computes_as(model, oracle, rank)
+
+
+@on_ranks(2)
+def test_identical_requests_are_computed_once_and_memory_taken_since_the_load_counts(rank):
+    model = paged(checkpoint("llama"), 2, offload="cpu")
+    for free, rows in ((1 << 40, {1}), (1 << 40 if rank else 0, set())):
+        with (
+            patch("hf_dsplugin.zero3.pager.available_bytes", return_value=free),
+            patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as fused,
+        ):
+            assert_generates_as_stock(model, stock("llama"), **prompts(4), max_new_tokens=2)
+        assert {len(call.args[1]) for call in fused.call_args_list} == rows
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("autocast", [False, True])
 @on_ranks(3)

@@ -1,7 +1,7 @@
 """Finds each planned tensor in the checkpoint, saved plain or already quantized, before any weight is read."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from hf_dsplugin.checkpoint.stored import Stored
@@ -15,7 +15,7 @@ Source = Stored | dict[str, Stored | float]  # a plain tensor, or the parts of a
 class Sources:
     """`stored` holds the checkpoint's tensors under the model's names for them."""
 
-    def __init__(self, plan: Plan, stored: Mapping[str, Stored]) -> None:
+    def __init__(self, plan: Plan, stored: Mapping[str, Stored], transposed: Collection[str]) -> None:
         self._stored = stored
         self.found: dict[str, Source] = {}
         self.mismatched: dict[str, Stored] = {}
@@ -27,7 +27,9 @@ class Sources:
                 self.found[name] = self._find_parts(tensor)
             elif tensor.dtype.is_floating_point and not stored[name].dtype.is_floating_point and tensor.parameter_of:
                 raise CheckpointError(f"{name} in {stored[name].path} is quantized, but no config says so.")
-            elif stored[name].shape != tensor.shard.shape:
+            elif name in transposed and stored[name].shape == tensor.shard.shape[::-1]:
+                self.found[name] = stored[name].transposed()
+            elif name in transposed or stored[name].shape != tensor.shard.shape:
                 self.mismatched[name] = stored[name]
             elif not ((twin := stored.get(tensor.tied_to or "")) and stored[name].equals(twin)):  # else stock ties them
                 self.found[name] = stored[name]

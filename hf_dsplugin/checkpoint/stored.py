@@ -94,6 +94,9 @@ class Stored:
     def read_whole(self) -> Tensor:
         return self._read_span(range(self.nbytes)).view(self.dtype).view(self.shape)
 
+    def transposed(self) -> "Stored":
+        return replace(self, shape=self.shape[::-1], source=lambda: self.read_whole().T.contiguous())
+
     def equals(self, other: "Stored") -> bool:
         spans = (range(start, min(start + (1 << 22), self.nbytes)) for start in range(0, self.nbytes, 1 << 22))
         alike = (self.dtype, self.shape) == (other.dtype, other.shape)

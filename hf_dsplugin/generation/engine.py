@@ -68,6 +68,8 @@ class Engine:
         if self.pager is None or self.pager.is_open():
             yield
             return
+        if need:
+            need += max(self.group.channel.share(self.pager.shortfall()))
         with (
             self.pager.session(need) as everything,
             gathered(self.module()) if everything else contextlib.nullcontext(),

@@ -35,9 +35,9 @@ class Request:
         return {name: value for name, value in vars(self).items() if name != "private"}
 
     def identity(self) -> Any:
-        """What decides the result. A streamer only watches."""
+        """What decides the result. A streamer only watches, and `need` depends on the rank's slices."""
         deciding = {name: value for name, value in self.private.items() if name != "streamer"}
-        return {**self.portable(), "kwargs": sorted({**self.kwargs, **deciding}.items())}
+        return {**self.portable(), "need": 0, "kwargs": sorted({**self.kwargs, **deciding}.items())}
 
 
 def autocast_dtype(device: torch.device) -> str | None:

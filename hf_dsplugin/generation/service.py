@@ -27,7 +27,6 @@ from hf_dsplugin.generation.scope import Scope, entering
 class Offer(NamedTuple):
     model: int
     batchable: bool
-    need: int
     digest: str  # empty for an empty batch
 
 
@@ -41,16 +40,17 @@ class Service:
         with engine.together(), self._group.call(engine.timeout):
             request = make_request()
             digest = "" if request.is_empty else fingerprint(request.identity())
-            return self.serve(self._group.meet(Offer(request.model, request.batchable, request.need, digest)), request)
+            offer = Offer(request.model, request.batchable, digest)
+            return self.serve(self._group.meet([offer, request.need]), request)
 
     def serve(self, offers: list[Any], request: Request | None = None) -> Any:
         members: dict[Offer, list[int]] = {}
-        for rank, offer in enumerate(offers):
-            if offer:
-                members.setdefault(Offer(*offer), []).append(rank)
-        needs: dict[int, int] = {}
-        for offer in members:
-            needs[offer.model] = needs.get(offer.model, 0) + offer.need
+        needs: dict[int, int] = {}  # by model
+        for rank, entry in enumerate(offers):
+            if entry:
+                offer, need = Offer(*entry[0]), entry[1]
+                needs[offer.model] = needs.get(offer.model, 0) + need * (offer not in members)
+                members.setdefault(offer, []).append(rank)
         members = {offer: ranks for offer, ranks in members.items() if offer.digest}
         own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedConfig
-from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import logging as hf_logging
 
 from hf_dsplugin.checkpoint.loading import Loader, install
@@ -19,17 +18,20 @@ from hf_dsplugin.checkpoint.streaming import Streamer
 from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.mesh import Mesh
-from hf_dsplugin.errors import SettingError, UnsupportedError
+from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.integrations import entry_points
+from hf_dsplugin.integrations.arguments import check_arguments
 from hf_dsplugin.integrations.generate import Generation
+from hf_dsplugin.integrations.quantized import mark_quantized
 from hf_dsplugin.integrations.weights import apply_dtype_plan, loading_report, under_model_names
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.quantization.config import (
     check_quantizable,
     quantize_layers,
+    replace_conv1d,
     resolve_config,
     smaller_formats,
     weight_formats,
@@ -44,13 +46,6 @@ from hf_dsplugin.zero3.loading import load_paged
 from hf_dsplugin.zero3.pager import Pager
 from hf_dsplugin.zero3.weights import install_stand_ins
 
-_REFUSED_ARGUMENTS = {
-    "state_dict": "it would hold the whole model on every rank",
-    "gguf_file": "it loads safetensors and PyTorch checkpoints",
-    "max_memory": "pass it to DSPlugin",
-    "offload_buffers": "buffers stay on the device",
-    **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "pass tp_size to DSPlugin"),
-}
 _LOCAL_CONFIG_KEYS = ("_name_or_path", "transformers_version", "_commit_hash")
 
 
@@ -84,10 +79,10 @@ class Load:
     def run(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._world = world = self._plugin.world()
         self._source = str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
-        self._folder = kwargs.pop("offload_folder", None)
         self._dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
         with loading_together(self._plugin), self._cleanup:
-            self._check_arguments(kwargs)
+            check_arguments(kwargs, self._settings, world.device)
+            self._folder = kwargs.pop("offload_folder", None)
             settings = {name: value for name, value in vars(self._settings).items() if name != "max_memory"}
             world.channel.agree(
                 {"the call": "from_pretrained", "the class": self._class.__name__, "the device": world.device.type}
@@ -146,6 +141,7 @@ class Load:
             {"the checkpoint": identify(stored), "attn_implementation": model.config._attn_implementation} | config
         )
         apply_dtype_plan(model, load_config.dtype_plan if self._streams else {})
+        transposed = replace_conv1d(model, self._quantization if self._streams else None)
         planner, mesh = self._choose_layout(model)
         plan = planner.plan(mesh.tp_size, mesh.tp_rank(world.rank))
         self._placed = plan, world.tp_group(mesh)
@@ -155,9 +151,8 @@ class Load:
         if not self._streams:
             return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
 
-        if self._quantization:
-            check_quantizable(model, plan)
-        sources = Sources(plan, under_model_names(stored, model, plan, load_config.weight_mapping))
+        check_quantizable(plan)
+        sources = Sources(plan, under_model_names(stored, model, plan, load_config.weight_mapping), transposed)
         report = loading_report(model, plan, sources, load_config)
         self._read(model, sources, mesh)
         for name in sources.found:
@@ -193,23 +188,6 @@ class Load:
         if group.size > 1:
             split_layers(model, plan, group)
 
-    def _check_arguments(self, kwargs: dict[str, Any]) -> None:
-        if self._folder and self._settings.offload != "disk":
-            raise SettingError('`offload_folder` needs DSPlugin(offload="disk").')
-        for name, reason in _REFUSED_ARGUMENTS.items():
-            if kwargs.get(name) not in (None, False):
-                raise SettingError(f"`{name}` can't be combined with ds_plugin: {reason}.")
-        if kwargs.get("weights_only") is False:
-            raise SettingError("weights_only=False can't be combined with ds_plugin: checkpoints are never unpickled.")
-        asked, device = kwargs.get("device_map"), self._world.device
-        if isinstance(asked, dict) and list(asked) == [""]:
-            asked = asked[""]
-        if asked is not None and str(asked) not in ("auto", device.type, str(device), str(device.index)):
-            raise SettingError(
-                f"device_map={asked!r} can't be combined with ds_plugin, which puts this rank on {device}. "
-                "Choose devices with CUDA_VISIBLE_DEVICES; an empty one means the CPU."
-            )
-
     def _choose_layout(self, model: Any) -> tuple[Planner, Mesh]:
         world, formats = self._world, weight_formats(model, self._quantization)
         planner = Planner(model, formats, world.nodes, self._budgets, world.device.type == "cuda", self._resting)
@@ -221,7 +199,7 @@ class Load:
             raise UnsupportedError("This checkpoint's format can't be loaded with ds_plugin: use safetensors.")
         plan, group = self._placed
         if self._streams and self._quantization:
-            _mark_quantized(model, self._quantization)
+            mark_quantized(model, self._quantization)
         if self._pager:
             # TP peers hold different rows of an embedding, but must fetch in the same order.
             install_stand_ins(model, self._pager, looks_up_sparsely=group.size == 1)
@@ -237,19 +215,6 @@ class Load:
 
 def _describe(config: BitsAndBytesConfig | None) -> Any:
     return config and {key: value for key, value in config.to_diff_dict().items() if not key.startswith("_")}
-
-
-class _Quantized:
-    def dequantize(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError("dequantize is not supported with ds_plugin. Load the model without quantization.")
-
-
-def _mark_quantized(model: Any, config: BitsAndBytesConfig) -> None:
-    """Leaves the marks by which Transformers knows a quantized model, so that it saves it and won't cast it."""
-    model.is_quantized, model.quantization_method = True, config.quant_method
-    model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
-    model.hf_quantizer.postprocess_model(model)
-    mix_in(model, _Quantized)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def weight_formats(model: PreTrainedModel, config: BitsAndBytesConfig | None) ->
 
 def _is_plain_linear(module: nn.Module) -> bool:
     """A subclass computes something of its own, unless it is one that Transformers has just put there."""
-    return getattr(module, "source_cls", type(module)) is nn.Linear
+    return getattr(module, "source_cls", type(module)) in (nn.Linear, Conv1D)
 
 
 def smaller_formats(model: PreTrainedModel, config: BitsAndBytesConfig | None) -> dict[str, dict[str, Format]]:
@@ -103,9 +103,17 @@ def quantize_layers(model: nn.Module, plan: Plan) -> None:
             module.format, module.whole = tensor.format, tensor.shard
 
 
-def check_quantizable(model: nn.Module, plan: Plan) -> None:
-    if any(isinstance(module, Conv1D) for module in model.modules()):
-        raise UnsupportedError("Conv1D layers (GPT-2's) can't be quantized together with zero_stage=3 or offload.")
+def replace_conv1d(model: PreTrainedModel, config: BitsAndBytesConfig | None) -> list[str]:
+    """Makes the Conv1D layers that will be quantized linear, and names their weights, which are saved transposed."""
+    replaced = []
+    for name in weight_formats(model, config):
+        if isinstance(module := model.get_submodule(path := name.removesuffix(".weight")), Conv1D):
+            model.set_submodule(path, nn.Linear(module.nx, module.nf, device="meta", dtype=module.weight.dtype))
+            replaced.append(name)
+    return replaced
+
+
+def check_quantizable(plan: Plan) -> None:
     for name, tensor in plan.tensors.items():
         if isinstance(tensor.format, FourBit) and tensor.shard.shape[1] % BLOCK:
             raise UnsupportedError(

@@ -14,10 +14,8 @@ from hf_dsplugin.settings import Settings
 from hf_dsplugin.sharding.blocks import make_blocks
 from hf_dsplugin.sharding.memory import size_text
 from hf_dsplugin.zero3.gathering import gatherer_of
-from hf_dsplugin.zero3.pager import Budget, Pager
+from hf_dsplugin.zero3.pager import USABLE, Budget, Pager
 from hf_dsplugin.zero3.shares import load_shares
-
-_ROUNDING = 0.99  # the allocators' overhead
 
 
 def load_paged(
@@ -53,7 +51,7 @@ def load_paged(
     others = sum(
         tensor.nbytes for name, tensor in loader.plan.tensors.items() if name not in paged and not tensor.tied_to
     )
-    room = int(budget * _ROUNDING) - others - (0 if settings.offload else share_bytes)
+    room = int(budget * USABLE) - others - (0 if settings.offload else share_bytes)
     rooms, costs = zip(*world.channel.share([room, [block.nbytes for block in blocks]]), strict=True)
-    agreed = Budget(min(rooms), [max(sizes) for sizes in zip(*costs, strict=True)])
+    agreed = Budget(min(rooms), [max(sizes) for sizes in zip(*costs, strict=True)], world.ranks_on_device)
     return Pager(world.channel.number, blocks, shares, agreed, gatherer_of(replicas), settings.timeout)

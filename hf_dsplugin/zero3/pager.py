@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from hf_dsplugin.sharding.blocks import Block
-from hf_dsplugin.sharding.memory import streaming_buffers
+from hf_dsplugin.sharding.memory import available_bytes, streaming_buffers
 from hf_dsplugin.zero3.buffers import BufferPool, new_buffer
 from hf_dsplugin.zero3.gathering import Gatherer
 from hf_dsplugin.zero3.shares import Share, own_bytes
+
+USABLE = 0.99  # of a budget: the allocators round up
 
 
 class State(Enum):
@@ -41,6 +43,7 @@ class Budget:
 
     room: int  # what is left beside the shares
     costs: Sequence[int]  # by block
+    ranks_on_device: int
 
 
 class Pager:
@@ -69,6 +72,11 @@ class Pager:
         if index not in self._held:
             return State.RESTING
         return State.ARRIVING if self._held[index].filled else State.READY
+
+    def shortfall(self) -> int:
+        """How much of the room that was free at load has since been taken, by another model for one."""
+        free = int(available_bytes(self.device, self._budget.ranks_on_device) * USABLE)
+        return max(0, self._budget.room - free)
 
     def holds_everything(self, need: int) -> bool:
         """A huge matrix is put together from its blocks, so one of them is there twice for a moment."""

@@ -4,6 +4,7 @@ No module needs a hook, so tied weights, weights used outside their own module a
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -17,9 +18,10 @@ from hf_dsplugin.sharding.layers import check_token_ids
 from hf_dsplugin.zero3.buffers import new_buffer
 from hf_dsplugin.zero3.pager import Pager
 
-_METADATA = {"size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_contiguous"}
-_METADATA |= {"stride", "get_device", "data_ptr", "__len__", "__hash__", "__get__", "_is_view", "is_inference"}
-_VALUES = {"T", "mT", "H", "mH", "real"}  # properties that are not metadata
+_METADATA_METHODS = {"size", "dim", "numel", "nelement", "element_size", "stride", "get_device", "data_ptr", "__len__"}
+_METADATA_METHODS |= {"is_floating_point", "is_complex", "is_contiguous", "is_inference", "_is_view", "__hash__"}
+_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real"}
+_IN_PLACE = re.compile(r".*[^_]_|__set__|__setitem__|__i(add|sub|mul|div|truediv|pow)__")
 
 
 def _refuse(action: str) -> NoReturn:
@@ -55,25 +57,25 @@ class PagedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        if func is Tensor.contiguous:
-            return args[0].fetch()
-        attribute = (
-            getattr(getattr(func, "__self__", None), "__name__", None) if name in ("__get__", "__set__") else None
-        )
         first: Any = args[0] if args else None
-        if name == "detach" or (name == "__get__" and attribute == "data"):
+        if name == "__get__":  # a property
+            name = getattr(func.__self__, "__name__", "")
+            is_metadata = name not in _VALUE_PROPERTIES
+        else:
+            is_metadata = name in _METADATA_METHODS
+        if name in ("data", "detach"):
             return first
-        if name in _METADATA and attribute not in _VALUES:
+        if is_metadata:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func is F.embedding and kwargs.get("max_norm") is None and isinstance(args[1], cls):
             return args[1]._look_up(first)
         if func is F.linear and not kwargs and isinstance(args[1], cls) and len(args[1].places) > 1:
             return args[1]._multiply(first, *args[2:])
-        if isinstance(first, cls) and (name in ("__set__", "__setitem__") or name.endswith("_") != name.endswith("__")):
+        if isinstance(first, cls) and _IN_PLACE.fullmatch(name):
             if name in ("__set__", "requires_grad_") and args[1:] and args[1] is False:
                 return first  # freezing what is frozen
-            _refuse(attribute or name)
+            _refuse(name)
         return _on_values(func, args, kwargs)
 
     @classmethod
