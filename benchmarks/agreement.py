@@ -11,17 +11,18 @@ from .table import print_table
 FORWARDS = {"fast": True, "stock": False}
 
 
-def measure(forward: str, options: argparse.Namespace) -> Figures:
+def measure(forward: str, dtype: str, options: argparse.Namespace) -> Figures:
     arguments = {
         "path": checkpoint(options.shape, options.folder),
         "fast": FORWARDS[forward],
+        "dtype": dtype,
         "prompt_tokens": options.prompt_tokens,
         "new_tokens": options.new_tokens,
         "repeats": options.repeats,
     }
     env = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     figures, _ = launch("agreement", arguments, deadline=options.deadline, ranks=2, env=env)
-    return {"plugin": f"fast={FORWARDS[forward]}", **figures}
+    return {"plugin": f"fast={FORWARDS[forward]}", "dtype": dtype, **figures}
 
 
 def main() -> None:
@@ -31,8 +32,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="timed calls of each kind")
     options = parser.parse_args()
     print_table(
-        f"Agreement at TP=2, {options.shape}, bfloat16, {options.new_tokens} new tokens",
-        (measure(forward, options) for forward in options.forwards),
+        f"Agreement at TP=2, {options.shape}, {options.new_tokens} new tokens",
+        (measure(forward, dtype, options) for dtype in ("bfloat16", "float32") for forward in options.forwards),
     )
 
 

@@ -60,6 +60,11 @@ class DSPlugin:
             return getattr(self.settings, name)
         raise AttributeError(f"'DSPlugin' object has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Settings.__dataclass_fields__:
+            raise SettingError(f"A plugin's settings are fixed. Make a new one: DSPlugin({name}={value!r}).")
+        super().__setattr__(name, value)
+
     @property
     def tp_size(self) -> int | Literal["auto"]:
         """Stays "auto" until the first model is loaded."""

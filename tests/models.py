@@ -66,6 +66,11 @@ CONFIGS = {
     "gemma2": ("gemma2", _LLAMA | {"vocab_size": 1001}),
     "mamba": ("mamba", {"state_size": 4}),
     "t5": ("t5", {"d_ff": 90, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
+    "switch": (
+        "switch_transformers",
+        {"d_ff": 96, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0, "num_experts": 4}
+        | {"num_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    ),
     "bert": ("bert", {"intermediate_size": 90, "max_position_embeddings": 64, "vocab_size": 1001}),
     # Its input widths are multiples of 64, as 4-bit weights need, though a rank's slices of them are not.
     "blocks": (

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -91,6 +92,10 @@ def test_other_ways_to_call(rank, tp_size):
         {"inputs_embeds": model.get_input_embeddings()(ids).detach()},
     ]:
         assert_generates_as_stock(model, oracle, **kwargs, max_new_tokens=6)
+    for count in (np.int64(4), torch.tensor(4), 3.5):
+        assert_generates_as_stock(model, oracle, inputs=ids, max_new_tokens=count)
+    if tp_size > 1:
+        assert_close(torch.compile(model, backend="eager")(ids).logits, oracle(ids).logits)
     for assistant in (stock("one-kv-head"), sharded("one-kv-head", tp_size)):
         assert_equal(
             model.generate(ids, assistant_model=assistant, max_new_tokens=8), oracle.generate(ids, max_new_tokens=8)
@@ -221,6 +226,7 @@ def test_what_would_be_wrong_on_slices_is_refused(rank):
     hidden = torch.zeros(1, 72, device=DEVICE)
     for action, cause in [
         (lambda: model.save_pretrained("unused"), "save_pretrained"),
+        (model.state_dict, "state_dict"),
         (lambda: model.resize_token_embeddings(300), "resize_token_embeddings"),
         (lambda: copy.deepcopy(model), "copied"),
         (lambda: model(**prompts(4)).logits.sum().backward(), "backward"),
@@ -232,6 +238,8 @@ def test_what_would_be_wrong_on_slices_is_refused(rank):
     ]:
         with pytest.raises(DSPluginError, match=cause):
             action()
+    with pytest.raises(DSPluginError, match="Dropout"):
+        load(checkpoint("opt"), 2).train()(**prompts(4))
     attention = model.model.layers[1].self_attn
     attention.o_proj = torch.nn.Sequential(attention.o_proj)
     with pytest.raises(DSPluginError, match="o_proj is split"):

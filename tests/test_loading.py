@@ -64,7 +64,7 @@ def test_a_rank_reads_and_holds_exactly_its_slices(rank, dtype):
     ):
         model = load(checkpoint("llama"), 3, dtype=dtype)
     whole, plan = stock("llama").state_dict(), model.ds_engine.plan
-    for name, value in model.state_dict().items():
+    for name, value in model.named_parameters():
         shard = plan.tensors[name].shard
         span = shard.span(shard.dim)
         assert_equal(value, whole[name].narrow(shard.dim, span.start, len(span)).to(dtype))

@@ -246,3 +246,8 @@ def test_other_jobs_are_left_alone(launch, content, command):
     assert not launched_with_plugin() and DSPlugin().settings == Settings()
     launcher.cmdline = Mock(side_effect=psutil.AccessDenied())
     assert not launched_with_plugin()
+
+
+def test_a_setting_cannot_be_assigned():
+    with pytest.raises(DSPluginError, match=r"DSPlugin\(fast=False\)"):
+        DSPlugin().fast = False

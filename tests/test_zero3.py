@@ -188,6 +188,7 @@ def test_a_rank_reads_only_its_share(rank):
         ("mixtral", AutoModelForCausalLM),
         ("gemma2", AutoModelForCausalLM),
         ("mamba", AutoModelForCausalLM),
+        ("switch", AutoModelForSeq2SeqLM),
         ("t5", AutoModelForSeq2SeqLM),
         ("bert", AutoModelForMaskedLM),
     ],
@@ -267,6 +268,23 @@ def test_weights_can_be_read_but_not_changed(rank):
     for action in (model.half, lambda: model.lm_head.weight.data.mul_(2), lambda: model.save_pretrained("unused")):
         with pytest.raises(DSPluginError, match="zero_stage=3"):
             action()
+
+
+@on_ranks(2)
+def test_a_change_to_a_weight_is_never_lost_in_silence(rank):
+    model = paged(checkpoint("llama"))
+    with pytest.raises(RuntimeError, match="Inplace update"):
+        model.lm_head.weight[5].zero_()
+    model.model.norm.register_forward_hook(lambda norm, _, output: [norm.weight.div_(2), output][1])
+    for _ in range(2):
+        with pytest.raises(DSPluginError, match="changes its own weights"):
+            model.generate(**prompts(3), max_new_tokens=2)
+
+
+@on_ranks(2)
+def test_an_empty_batch_of_embeddings(rank):
+    embeddings = torch.ones(rank, 3, 72, device=DEVICE)
+    assert len(paged(checkpoint("llama")).generate(inputs_embeds=embeddings, max_new_tokens=2)) == rank
 
 
 @on_ranks(1)

@@ -43,12 +43,12 @@ class Stopwatch:
         setattr(owner, name, watched)
 
 
-def run(path: str, fast: bool, prompt_tokens: int, new_tokens: int, repeats: int) -> Iterator[dict]:
+def run(path: str, fast: bool, dtype: str, prompt_tokens: int, new_tokens: int, repeats: int) -> Iterator[dict]:
     stopwatch = Stopwatch()
     for owner, name in AGREEMENT:
         stopwatch.watch(owner, name)
     dist.init_process_group("gloo")
-    model = pretrained(path)(ds_plugin=DSPlugin(tp_size=2, fast=fast))
+    model = pretrained(path, dtype)(ds_plugin=DSPlugin(tp_size=2, fast=fast))
     same = random_prompts(model, 1, prompt_tokens)
     own = same if dist.get_rank() == 0 else random_prompts(model, 1, prompt_tokens * 3 // 4, seed=1)
 

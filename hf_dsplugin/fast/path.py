@@ -45,10 +45,13 @@ def _forwards(modules: list[nn.Module]) -> list[int]:
     return [id(getattr(own, "__func__", own)) for own in (vars(module).get("forward") for module in modules)]
 
 
+def is_users_hook(hook: Any) -> bool:
+    """Transformers leaves its own recorders behind after `output_hidden_states`; they do nothing unless asked."""
+    return getattr(hook, "__name__", "") != "output_capturing_hook"
+
+
 def _is_hooked(module: nn.Module) -> bool:
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    # Transformers leaves its own recorders behind after `output_hidden_states`; they do nothing unless asked.
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+    return any(map(is_users_hook, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
 
 
 class FastPath:

@@ -1,6 +1,7 @@
 """A rank's own request in the decoding loop: its processors, sampling, stopping criteria and streamer."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,7 @@ class Chooser:
         # Length and end of sequence are judged on the host, by every rank, from the tokens alone.
         self._lengths = [c for c in prepared.criteria if type(c) is MaxLengthCriteria]
         ends = [c for c in prepared.criteria if type(c) is EosTokenCriteria]
-        self.max_length: int = min(criterion.max_length for criterion in self._lengths or [self.config])
+        self.max_length = math.ceil(min(sys.maxsize // 2, *(c.max_length for c in self._lengths or [self.config])))
         self.eos = [token for criterion in ends for token in criterion.eos_token_id.view(-1).tolist()]
         judged = (MaxLengthCriteria, EosTokenCriteria)
         self._criteria = StoppingCriteriaList(c for c in prepared.criteria if type(c) not in judged)

@@ -15,6 +15,7 @@ from hf_dsplugin.fast.path import FastPath
 from hf_dsplugin.fast.steppers import CACHE_FIELD, OwnStepper, Stepper
 from hf_dsplugin.generation.chooser import Chooser, Prepared
 from hf_dsplugin.generation.heads import Heads
+from hf_dsplugin.generation.hooks import guarding_hooks
 from hf_dsplugin.generation.lockstep import Entry, Lockstep
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
@@ -38,6 +39,7 @@ class Engine:
         self.fast_path = FastPath(model, plan, group, settings.fast)
         self._modules = weakref.WeakValueDictionary(model.named_modules())
         self._heads = Heads(plan, group)
+        self._has_dropout = any(value for key, value in vars(model.config).items() if key.endswith(("dropout", "drop")))
         rotary = getattr(model.base_model, "rotary_emb", None)
         self._rotary: Any = rotary if getattr(rotary, "rope_type", None) == "dynamic" else None
         self._rope_states: list[Any] = [
@@ -49,14 +51,16 @@ class Engine:
             raise UnsupportedError("A rank calls a model, or a part of one, that this rank has deleted.")
         return module
 
-    def check_intact(self) -> None:
-        """An adapter around a slice would compute with its own weights as if they were whole."""
-        for path in self.plan.roles:
+    def vetted(self) -> contextlib.AbstractContextManager[None]:
+        """Collective. Refuses what the user has done to a split model that would make its ranks disagree."""
+        for path in self.plan.roles:  # an adapter around a slice would compute as if its own weights were whole
             parent, _, name = path.rpartition(".")
             if parent in self._modules and self._modules[parent]._modules.get(name) is not self._modules.get(path):
-                raise UnsupportedError(
-                    f"{path} is split across ranks, so it can't be wrapped or replaced (by LoRA, say)."
-                )
+                raise UnsupportedError(f"{path} is split across ranks, so it can't be wrapped or replaced, as by LoRA.")
+        modules = list(self._modules.items())
+        if self._has_dropout and any(module.training for _, module in modules):
+            raise UnsupportedError("Dropout would differ between the ranks that split this model: call model.eval().")
+        return guarding_hooks(modules, self.group)
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """Goes around a whole call, so that the replicas which hold shares of these weights hear of its failure."""
@@ -72,7 +76,7 @@ class Engine:
             need += max(self.group.channel.share(self.pager.shortfall()))
         with (
             self.pager.session(need) as everything,
-            gathered(self.module()) if everything else contextlib.nullcontext(),
+            gathered(self.module(), self.pager) if everything else contextlib.nullcontext(),
         ):
             self._streams = not everything
             try:

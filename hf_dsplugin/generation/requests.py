@@ -51,6 +51,11 @@ def prompt_of(kwargs: dict[str, Any]) -> Tensor | None:
     return prompt if isinstance(prompt, Tensor) else None
 
 
+def is_empty_batch(model: Any, kwargs: dict[str, Any]) -> bool:
+    inputs = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds", model.main_input_name))
+    return any(isinstance(value, Tensor) and value.shape[:1] == (0,) for value in inputs)
+
+
 def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> str | None:
     """`config` has the call's settings applied, and `kwargs` holds its arguments by name, none of them None."""
     if extra := [name for name in kwargs if name not in _BATCHABLE_ARGUMENTS and not hasattr(config, name)]:

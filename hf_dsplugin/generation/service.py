@@ -63,6 +63,7 @@ class Service:
             contextlib.ExitStack() as stack,
         ):
             for number, need in needs.items():
+                stack.enter_context(self._engine(number).vetted())
                 stack.enter_context(self._engine(number).weights(need))
             for number in dict.fromkeys(offer.model for offer in members if offer.batchable):
                 if own and own.batchable and own.model == number:
@@ -95,7 +96,6 @@ class Service:
     def _engine(self, number: int) -> Engine:
         if (engine := self.engines.get(number)) is None:
             raise UnsupportedError("A rank calls a model that this rank has deleted.")
-        engine.check_intact()
         return engine
 
 

@@ -14,7 +14,7 @@ from transformers import (
     StoppingCriteriaList,
     cache_utils,
 )
-from transformers.generation import WatermarkingConfig
+from transformers.generation import SynthIDTextWatermarkingConfig, WatermarkingConfig
 from transformers.generation.streamers import BaseStreamer
 
 from hf_dsplugin.distributed.group import Group
@@ -23,6 +23,7 @@ from hf_dsplugin.generation.scope import Scope, entering, set_scope
 
 _PORTABLE = [
     GenerationConfig,
+    SynthIDTextWatermarkingConfig,
     WatermarkingConfig,
     *(
         getattr(cache_utils, name)

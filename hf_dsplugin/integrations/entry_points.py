@@ -37,6 +37,8 @@ def guard(model: nn.Module, engine: Engine) -> None:
             module.ds_engine, module.ds_path = engine, path  # type: ignore[assignment]
         if isinstance(module, PreTrainedModel):
             mix_in(module, _Partial)
+            if engine.group.size > 1:
+                mix_in(module, _Sliced)
 
 
 @cache
@@ -55,7 +57,7 @@ def _entry_point(base: Any) -> type:
             return _run_even_if_empty(partial(_submit, self), args, kwargs)
         return _submit(self, *args, **kwargs)
 
-    return type("EntryPoint", (), {"forward": forward})
+    return type("EntryPoint", (), {"forward": torch.compiler.disable(forward)})  # it can't trace an agreement
 
 
 def _submit(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +105,10 @@ class _Paged:
         if change(probe) is not probe:
             raise UnsupportedError("A model under zero_stage=3 or offload can't be moved or cast. Pass dtype at load.")
         return self
+
+
+class _Sliced:
+    state_dict = _refused("state_dict")  # it would pass slices off under the whole tensors' names
 
 
 class _Partial:

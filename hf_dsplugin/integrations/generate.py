@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -16,7 +18,14 @@ from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation.chooser import Prepared
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
-from hf_dsplugin.generation.requests import PRIVATE_ARGUMENTS, Request, autocast_dtype, prompt_of, why_not_batchable
+from hf_dsplugin.generation.requests import (
+    PRIVATE_ARGUMENTS,
+    Request,
+    autocast_dtype,
+    is_empty_batch,
+    prompt_of,
+    why_not_batchable,
+)
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.integrations.entry_points import is_shared_call
@@ -36,6 +45,7 @@ def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
     named = dict(own.bind_partial(*args).arguments, **kwargs)
     # Only sharding across replicas would need it, and stock would make it wait for the whole world.
     named.pop("synced_gpus", None)
+    named = {name: value.item() if isinstance(value, np.generic) else value for name, value in named.items()}
     # For a setting such as `top_k`, None is a value that overrides the model's default.
     optional = (*_GENERATE_PARAMETERS, "input_ids", "attention_mask", "inputs_embeds", "tokenizer")
     return {name: value for name, value in named.items() if value is not None or name not in optional}
@@ -45,7 +55,7 @@ def _need(engine: Engine, config: GenerationConfig, kwargs: dict[str, Any]) -> i
     inputs = next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim > 1), None)
     rows, prompt = (1, 1) if inputs is None else inputs.shape[:2]
     length = prompt + config.max_new_tokens if config.max_new_tokens else max(prompt + 20, config.max_length)
-    return engine.need(rows * max(config.num_beams, config.num_return_sequences), prompt, length)
+    return engine.need(rows * max(config.num_beams, config.num_return_sequences), prompt, int(min(length, 1 << 40)))
 
 
 def _for(variable: ContextVar[Any], model: Any) -> Any:
@@ -72,10 +82,10 @@ class Generation:
                 request = self._ds_request(kwargs)
                 with engine.weights(request.need):
                     output = None if request.is_empty else self._ds_generate_alone(request)
+        if is_empty_batch(self, kwargs):
+            return self._ds_empty_output(prompt, kwargs)
         if prompt is None:
             return output
-        if len(prompt) == 0:
-            return self._ds_empty_output(prompt, kwargs)
         if isinstance(output, Tensor):
             return output.to(prompt.device)
         if hasattr(output, "sequences"):
@@ -88,7 +98,7 @@ class Generation:
 
     def _ds_request(self: Any, kwargs: dict[str, Any]) -> Request:
         engine, prompt = self.ds_engine, prompt_of(kwargs)
-        if prompt is not None and len(prompt) == 0:
+        if is_empty_batch(self, kwargs):
             return Request(engine.number, "", {}, is_empty=True)
         config, device = self._ds_config(kwargs), engine.group.device
         if engine.group.size > 1 and (config.compile_config or config.cache_implementation == "paged"):
@@ -122,7 +132,9 @@ class Generation:
         with drawing_from(state_for_request(group.device, group.dp_rank) if branches else None, group.device):
             return super().generate(**request.kwargs, **request.private)  # type: ignore[misc]
 
-    def _ds_empty_output(self: Any, prompt: Tensor, kwargs: dict[str, Any]) -> Any:
+    def _ds_empty_output(self: Any, prompt: Tensor | None, kwargs: dict[str, Any]) -> Any:
+        if prompt is None or prompt.is_floating_point():
+            prompt = torch.zeros(0, 0, dtype=torch.long, device=self.device)
         if streamer := kwargs.get("streamer"):
             streamer.end()
         return GenerateDecoderOnlyOutput(prompt) if self._ds_config(kwargs).return_dict_in_generate else prompt

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers import BitsAndBytesConfig, GenerationMixin, PreTrainedConfig
 from transformers.utils import logging as hf_logging
 
 from hf_dsplugin.checkpoint.loading import Loader, install
@@ -203,7 +203,7 @@ class Load:
         if self._pager:
             # TP peers hold different rows of an embedding, but must fetch in the same order.
             install_stand_ins(model, self._pager, looks_up_sparsely=group.size == 1)
-        if model.can_generate():
+        if isinstance(model, GenerationMixin):
             mix_in(model, Generation)
         engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
         model.ds_engine = service_of(group).engines[engine.number] = engine

@@ -9,6 +9,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.blocks import Block
 from hf_dsplugin.sharding.memory import available_bytes, streaming_buffers
 from hf_dsplugin.zero3.buffers import BufferPool, new_buffer
@@ -58,6 +59,7 @@ class Pager:
     ) -> None:
         self.blocks, self.shares, self.gatherer, self.timeout = blocks, shares, gatherer, timeout
         self.device, self.gathers = gatherer.group.device, 0
+        self.is_spoiled = False  # a change to a gathered copy was lost
         self._number, self._budget, self._group = number, budget, gatherer.group
         self._side = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._pool = BufferPool(max(block.nbytes for block in blocks), self.device)
@@ -89,6 +91,7 @@ class Pager:
         Gives whether everything fits. However the session ends, every block is RESTING afterwards.
         """
         with self.gatherer.session(self.timeout, need) as largest_need:
+            self.check_sound()
             self._user = threading.get_ident()
             try:
                 everything = largest_need > 0 and self.holds_everything(largest_need)
@@ -104,6 +107,10 @@ class Pager:
                     torch.cuda.current_stream().wait_stream(self._side)
                 self._user, self._held, self._kept, self._current = None, {}, set(), None
                 self._pool.release()
+
+    def check_sound(self) -> None:
+        if self.is_spoiled:
+            raise UnsupportedError("This model changes its own weights as it runs: not under zero_stage=3 or offload.")
 
     def is_open(self) -> bool:
         return self._user == threading.get_ident()

@@ -20,6 +20,7 @@ from hf_dsplugin.zero3.pager import Pager
 
 _METADATA_METHODS = {"size", "dim", "numel", "nelement", "element_size", "stride", "get_device", "data_ptr", "__len__"}
 _METADATA_METHODS |= {"is_floating_point", "is_complex", "is_contiguous", "is_inference", "_is_view", "__hash__"}
+_METADATA_METHODS |= {"_has_compatible_shallow_copy_type"}
 _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real"}
 _IN_PLACE = re.compile(r".*[^_]_|__set__|__setitem__|__i(add|sub|mul|div|truediv|pow)__")
 
@@ -63,7 +64,7 @@ class PagedWeight(Tensor):
             is_metadata = name not in _VALUE_PROPERTIES
         else:
             is_metadata = name in _METADATA_METHODS
-        if name in ("data", "detach"):
+        if name in ("data", "detach") or (name == "to" and isinstance(first, cls) and first._stays(args[1:], kwargs)):
             return first
         if is_metadata:
             with torch._C.DisableTorchFunctionSubclass():
@@ -73,14 +74,22 @@ class PagedWeight(Tensor):
         if func is F.linear and not kwargs and isinstance(args[1], cls) and len(args[1].places) > 1:
             return args[1]._multiply(first, *args[2:])
         if isinstance(first, cls) and _IN_PLACE.fullmatch(name):
-            if name in ("__set__", "requires_grad_") and args[1:] and args[1] is False:
-                return first  # freezing what is frozen
+            if name in ("__set__", "requires_grad_") and args[1:] and (args[1] is False or args[1] is first):
+                return first  # no change
             _refuse(name)
+        if name == "__getitem__" and isinstance(first, cls) and not first.pager.is_open():
+            with torch.inference_mode():  # so that writing to these rows is an error, not a change that gets lost
+                return _on_values(func, args, kwargs).clone()
         return _on_values(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_values(func, args, kwargs or {})
+
+    def _stays(self, args: Any, kwargs: Any) -> bool:
+        """Whether `.to(...)` changes nothing."""
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        return not any(isinstance(value, PagedWeight) for value in args) and probe.to(*args, **kwargs) is probe
 
     def fetch(self) -> Tensor:
         with self.pager.open(), torch.inference_mode(False):
@@ -157,19 +166,24 @@ def install_stand_ins(model: nn.Module, pager: Pager, looks_up_sparsely: bool) -
 
 
 @contextlib.contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
+def gathered(model: nn.Module, pager: Pager) -> Iterator[None]:
     """Inside a session where everything fits, the model holds ordinary tensors, as the fast path needs."""
     places, values = list(_stand_ins(model)), {}
+    versions: dict[int, int] = {}
     try:
         for tensors, key, weight in places:
             if id(weight) not in values:
                 values[id(weight)] = weight.fetch()
             tensors[key] = values[id(weight)]
+        versions = {key: value._version for key, value in values.items()}
         yield
     finally:
+        # The model may remember having made the change, as RWKV does its rescaling, so no later call is sound either.
+        pager.is_spoiled = any(values[key]._version != version for key, version in versions.items())
         values.clear()
         for tensors, key, weight in places:
             tensors[key] = weight
+    pager.check_sound()
 
 
 def held_bytes(model: nn.Module, pager: Pager, with_buffers: bool) -> int:
