@@ -13,7 +13,7 @@ NODES, RANKS_A_NODE = 2, 2
 
 
 def main() -> None:
-    parser = common_parser(__doc__, prompt_tokens=2048, new_tokens=8)
+    parser = common_parser(__doc__, prompt_tokens=2048, new_tokens=4)
     parser.add_argument("--shape", choices=SHAPES, default="70b", help="model shape")
     parser.add_argument("--gib", type=float, default=22, help="each rank's cap on device memory")
     options = parser.parse_args()

@@ -90,6 +90,15 @@ def test_a_model_that_it_misreads_fails_the_check(rank, tp_size, dtype):
     assert why_not_fast(model, **prompts(5)) is None
 
 
+@on_ranks(1)
+def test_a_model_of_zeros_passes_the_check(rank):
+    model = load(checkpoint("llama"), 1)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    model.generate(**prompts(5), **CALL)
+    assert why_not_fast(model, **prompts(5)) is None
+
+
 def bf16_errors(path, ids, tp_size):
     """How far from fp32 the fast path's logits are, and stock bf16's, on the same tokens."""
     model, prompt = load(path, tp_size, dtype=torch.bfloat16), ids.shape[1] // 2

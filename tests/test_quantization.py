@@ -8,10 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from hf_dsplugin import DSPlugin, DSPluginError, why_not_fast
 from hf_dsplugin.checkpoint import streaming
+from hf_dsplugin.quantization.four_bit import FourBit
 from hf_dsplugin.quantization.int8 import int8_linear
 from tests.models import (
     DEVICE,
     DEVICE_MAP,
+    ON_GPU,
     SMOLLM,
     assert_close,
     assert_equal,
@@ -168,6 +170,21 @@ def test_int8_product_on_every_route(rank, dtype):
             if x.requires_grad:
                 ours, theirs = (torch.autograd.grad(y.sum(), x)[0].float() for y in (result, expected))
                 assert (ours - theirs).norm() < 4 * torch.finfo(dtype).eps * theirs.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@on_ranks(1)
+def test_4_bit_quantization_waits_for_the_loaders_stream(rank):
+    format, values = FourBit("fp4", True, torch.float32), torch.randn(64, 256, device=DEVICE)
+    expected, late = format.encode(values), torch.zeros_like(values)
+    expected |= format.encode_absmax(expected["absmax"])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        encoded = format.encode(late.copy_(values))
+        encoded |= format.encode_absmax(encoded["absmax"])
+        torch.testing.assert_close(encoded, expected, atol=0, rtol=0)
 
 
 @on_ranks(1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from hf_dsplugin import DSPlugin
+from hf_dsplugin import DSPlugin, why_not_fast
 
 from .loaders import pretrained
 from .memory import MB, HostPeak, bytes_read, planned_peak
@@ -29,7 +29,8 @@ def run(path: str, gib: float, prompt_tokens: int, new_tokens: int) -> Iterator[
         "footprint MB": model.get_memory_footprint() / MB,
     }
 
-    yield {"generate s": generate_seconds(model, random_prompts(model, 1, prompt_tokens), new_tokens)}
+    prompts = random_prompts(model, 1, prompt_tokens)
+    yield {"generate s": generate_seconds(model, prompts, new_tokens), "path": why_not_fast(model, prompts) or "fast"}
     if torch.cuda.is_available():
         yield {
             "planned peak MB": planned_peak(model, 1, prompt_tokens + new_tokens) / MB,

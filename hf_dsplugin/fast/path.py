@@ -161,4 +161,5 @@ class FastPath:
         with sdpa_kernel(SDPBackend.MATH):  # the others spend longer choosing a plan than the whole check takes
             own = model(ids.to(self._group.device), use_cache=False, return_dict=True).logits[0, _PROBE_PROMPT - 1 :]
         own = own.float()
-        return ((ours - own).norm() / (own - own.mean(-1, keepdim=True)).norm()).nan_to_num(1.0).item()
+        spread = (own - own.mean(-1, keepdim=True)).norm().clamp(min=1e-30)  # constant logits can still be equal
+        return ((ours - own).norm() / spread).nan_to_num(1.0).item()

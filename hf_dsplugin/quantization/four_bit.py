@@ -1,5 +1,7 @@
 """bitsandbytes' NF4 and FP4 formats, on its own kernels: two values a byte, and one absmax to a block of 64."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -41,7 +43,9 @@ class FourBit:
         """The first quantization, of whole rows."""
         from bitsandbytes.functional import quantize_4bit
 
-        packed, state = quantize_4bit(rows, blocksize=BLOCK, quant_type=self.quant_type)
+        rows = rows.contiguous()
+        with _fenced(rows.device):
+            packed, state = quantize_4bit(rows, blocksize=BLOCK, quant_type=self.quant_type)
         return {"weight": packed.view(len(rows), -1), "absmax": state.absmax.view(len(rows), -1)}
 
     def encode_absmax(self, absmax: Tensor) -> dict[str, Tensor]:
@@ -49,8 +53,22 @@ class FourBit:
         from bitsandbytes.functional import quantize_blockwise
 
         offset = absmax.flatten().mean()
-        codes, state = quantize_blockwise(absmax.flatten() - offset, blocksize=NESTED_BLOCK)
+        centred, code = absmax.flatten() - offset, _nested_map(absmax.device)
+        with _fenced(absmax.device):
+            codes, state = quantize_blockwise(centred, code, blocksize=NESTED_BLOCK)
         return {"absmax": codes.view_as(absmax), "nested_absmax": state.absmax, "nested_offset": offset}
+
+
+@contextlib.contextmanager
+def _fenced(device: torch.device) -> Iterator[None]:
+    """bitsandbytes launches its blockwise quantizers on the default stream, whichever is current."""
+    if device.type != "cuda":
+        yield
+        return
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    default.wait_stream(current)
+    yield
+    current.wait_stream(default)
 
 
 @cache
