@@ -81,9 +81,10 @@ def run(
         yield {"load s": seconds}
         if on_gpu and library == "deepspeed":
             torch.cuda.reset_peak_memory_stats()  # it starts from the whole model, which no budget would allow
-        for batch in batches:
-            prompts = random_prompts(model, batch, prompt_tokens, seed=dist.get_rank()).to(device)
-            generate_seconds(model, prompts, new_tokens)  # every length, since cuDNN's attention plans for each
-            yield {f"batch {batch} tokens/s": batch * new_tokens / generate_seconds(model, prompts, new_tokens)}
+        prompts = [random_prompts(model, batch, prompt_tokens, seed=dist.get_rank()).to(device) for batch in batches]
+        for batch in prompts:  # a warm-up at every length, since cuDNN's attention plans for each
+            generate_seconds(model, batch, new_tokens)
+    for batch in prompts:  # without the memory sampler, which would take its time from the ranks' own cores
+        yield {f"batch {len(batch)} tokens/s": len(batch) * new_tokens / generate_seconds(model, batch, new_tokens)}
     yield {"peak MB": (torch.cuda.max_memory_allocated() if on_gpu else host.bytes) / MB}
     dist.destroy_process_group()

@@ -30,8 +30,8 @@ class Transfer:
     def row_bytes(self) -> int:
         return len(self.columns) * self.stored.dtype.itemsize
 
-    def pieces(self) -> list[slice]:
-        starts = self.wanted[:: max(1, PIECE_BYTES // self.row_bytes)] if self.columns else range(0)
+    def pieces(self, nbytes: int) -> list[slice]:
+        starts = self.wanted[:: max(1, nbytes // self.row_bytes)] if self.columns else range(0)
         return [slice(start, min(start + starts.step, self.wanted.stop)) for start in starts]
 
 
@@ -44,10 +44,12 @@ def _prepare_thread(device: torch.device) -> None:
 class Streamer:
     """Its threads end, and their buffers go, when it does."""
 
-    def __init__(self, device: torch.device, ranks_on_host: int) -> None:
+    def __init__(self, device: torch.device, ranks_on_host: int, quantizes: bool) -> None:
         self._device = device
         self._on_progress: Callable[[int], object] = lambda nbytes: None
         threads = min(_MAX_THREADS, max(2, (os.cpu_count() or 1) // ranks_on_host))
+        # Quantizing takes several Python calls a piece, and many threads would queue for the interpreter lock.
+        self._piece_bytes = PIECE_BYTES * (2 if quantizes and threads > 4 else 1)
         self._pool = ThreadPoolExecutor(threads, "dsplugin-load", _prepare_thread, (device,))
         self._local = threading.local()
 
@@ -63,7 +65,7 @@ class Streamer:
         """Starts on each transfer as the iterable yields it, so that allocation overlaps reading."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # our streams may be handed memory that earlier work still uses
-        pending = [self._pool.submit(self._move, t, piece) for t in transfers for piece in t.pieces()]
+        pending = [self._pool.submit(self._move, t, piece) for t in transfers for piece in t.pieces(self._piece_bytes)]
         try:
             for moved in pending:
                 self._on_progress(moved.result())
@@ -77,7 +79,7 @@ class Streamer:
         if not on_gpu and isinstance(target, Tensor) and target.dtype == stored.dtype:
             return stored.read(rows, transfer.columns, target[piece].view(-1).view(torch.uint8)).nbytes
 
-        local, size = self._local, max(PIECE_BYTES, transfer.row_bytes)
+        local, size = self._local, max(self._piece_bytes, transfer.row_bytes)
         if len(getattr(local, "buffer", ())) < size:
             local.buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         values = stored.read(rows, transfer.columns, local.buffer)

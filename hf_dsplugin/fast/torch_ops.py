@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_dsplugin.fast.cache import KVCache
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
 from hf_dsplugin.quantization.int8 import int8_linear
-from hf_dsplugin.sharding.layers import affine
+from hf_dsplugin.sharding.layers import affine, dense_linear
 
 
 @dataclass
@@ -40,10 +40,7 @@ class TorchOps:
             return result if bias is None else result.add_(bias)
         if projection.scales is not None:
             return int8_linear(x, weight, projection.scales, bias)
-        if x.is_cpu and x.dtype == torch.float32 and 1 < len(x) <= 4:  # this way round, MKL reads the weights once
-            result = torch.mm(weight, x.T).T.contiguous()
-            return result if bias is None else result.add_(bias)
-        return F.linear(x, weight, bias)
+        return dense_linear(x, weight, bias)
 
     def project(
         self, x: Tensor, projection: Projection, norm: Norm | None = None, onto: Tensor | None = None

@@ -163,7 +163,7 @@ class Load:
         """The one ordered recipe: read slices, as tensors or as shares of blocks; then adapt the layers to them."""
         assert self._placed
         (plan, group), world, timeout = self._placed, self._world, self._settings.timeout
-        streamer = Streamer(world.device, world.ranks_on_host)
+        streamer = Streamer(world.device, world.ranks_on_host, quantizes=self._quantization is not None)
         loader, replicas = Loader(plan, sources.found, group, streamer), self._resting.replicas(mesh.dp_size)
         total = loader.bytes_to_read() // replicas
 

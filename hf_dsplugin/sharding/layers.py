@@ -25,9 +25,18 @@ def _mixed(*bases: Any, named_after: Any) -> type:
     return type(named_after.__name__, bases, names)
 
 
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. For the two to four rows of merged requests, MKL is twice as fast the other way round."""
+    is_few = x.is_cpu and x.dtype == torch.float32 and x.shape[-1] < x.numel() <= 4 * x.shape[-1]
+    if not is_few or type(weight) not in (Tensor, nn.Parameter):
+        return F.linear(x, weight, bias)
+    result = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+    return result if bias is None else result.add_(bias)
+
+
 def affine(linear: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer's own product, quantized or not, with a bias of the caller's choice."""
-    return linear.affine(x, bias) if hasattr(linear, "affine") else F.linear(x, linear.weight, bias)
+    return linear.affine(x, bias) if hasattr(linear, "affine") else dense_linear(x, linear.weight, bias)
 
 
 def check_token_ids(ids: Tensor, vocab_size: int) -> None:
@@ -58,6 +67,11 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise UnsupportedError("A model split with tp_size > 1 is for inference: backward is not supported.")
+
+
+class _SlicedLinear(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return affine(self, input, self.bias)  # type: ignore[arg-type]
 
 
 class SplitLayer(nn.Module):
@@ -108,7 +122,7 @@ _LAYERS: dict[Role, type] = {
 
 
 def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
-    """Makes a model that holds `plan`'s slices compute with them. A layer split by outputs needs no change."""
+    """Makes a model that holds `plan`'s slices compute with them. A layer split by outputs needs no collective."""
     for table in model.modules():
         own: Any = type(table)
         if isinstance(table, nn.Embedding) and own is not nn.Embedding:
@@ -119,6 +133,8 @@ def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
         if role in _LAYERS:
             mix_in(module, _LAYERS[role])
             module.group, module.shard = group, shard
+        elif group.device.type == "cpu":
+            mix_in(module, _SlicedLinear)
         if role not in (Role.EMBEDDING, Role.HEAD):
             module.out_features, module.in_features = shard.local_shape
         if role is Role.QUERY:
