@@ -1,4 +1,4 @@
-"""Collectives through shared memory, for CPU ranks on one host: about 5 µs a call, where gloo takes 500.
+"""Collectives through shared memory, for CPU ranks on one host: microseconds a call, where gloo takes hundreds.
 
 A rank writes its piece into its slot, then raises its counter. When every counter has reached its own, it reads all
 the slots. Two sets of slots alternate: nobody can begin round n + 2 before everybody has finished reading round n.
