@@ -15,6 +15,7 @@ from hf_dsplugin.fast.decoder import Decoder
 from tests.callables import Favour, Recorder, StopAt
 from tests.models import (
     DEVICE,
+    EOS,
     assert_close,
     assert_equal,
     assert_generates_as_stock,
@@ -96,6 +97,19 @@ def test_processors_that_only_look_the_same(rank):
     assert first != second
     with pytest.raises(DSPluginError, match="look the same"):
         model.generate(**call, num_beams=2)
+
+
+def end_on_rank_zero(input_ids, scores):
+    ends = os.environ["RANK"] == "0" and input_ids.shape[1] == 7
+    return scores.index_fill(1, torch.tensor([EOS], device=scores.device), 1e4) if ends else scores
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@on_ranks(2)
+def test_a_rank_goes_on_from_its_own_token_when_its_twin_ends(rank, fast):
+    call = {**prompts(5), "max_new_tokens": 12, "logits_processor": [end_on_rank_zero]}
+    output = assert_generates_as_stock(sharded("llama", 2, fast), stock("llama"), **call)
+    assert (output.shape[1] == 8) == (rank == 0)
 
 
 @on_ranks(2)

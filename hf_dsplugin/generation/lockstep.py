@@ -78,9 +78,9 @@ class Lockstep:
                 return
             if kept != list(range(len(tokens))):
                 stepper.keep(kept)
-                logits, tokens = logits[kept], self._leading_tokens(choices)
-            if not ahead:
-                logits = stepper.step(tokens)
+                logits = logits[kept]
+            if not ahead:  # after a fork, the same rows may have another rank's tokens to follow
+                logits = stepper.step(self._leading_tokens(choices))
 
     def share_choices(self, own: Tensor) -> Tensor:
         """-> [ranks, tokens and flags, rows]"""
