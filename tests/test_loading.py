@@ -163,6 +163,7 @@ def test_bad_checkpoints_and_arguments_are_refused_on_every_rank(rank):
         (good, {"weights_only": False}, "weights_only"),
         (good, {"device_map": {"model": "cpu", "lm_head": "disk"}}, "device_map"),
         (good, {"max_memory": {0: "1GB"}}, "max_memory"),
+        (good, {"disable_mmap": True}, "disable_mmap"),
         (good, {"tp_plan": "auto"}, "tp_plan"),
     ]:
         with pytest.raises(DSPluginError, match=cause):

@@ -119,6 +119,8 @@ def test_the_config_is_honoured_wherever_it_is(rank):
         AutoModelForCausalLM.from_pretrained(path, ds_plugin=DSPlugin(2, quantization="int8")),
     ]:
         assert_computes_as(model, dequantized("llama", "int8"))
+    already = saved("saved-int8", lambda folder: save(by_bitsandbytes("blocks", "int8"), folder))
+    assert_computes_as(load(already, 2, quantization_config=config("int8")), dequantized("blocks", "int8"))
     other_family = AutoModelForCausalLM.from_pretrained(checkpoint("gpt2"), ds_plugin=DSPlugin(quantization="int8"))
     assert other_family.transformer.h[0].mlp.c_fc.weight.dtype == torch.int8
 
@@ -147,6 +149,12 @@ def test_refused_by_name_before_any_weight_is_read(rank):
         ),
         (checkpoint("llama"), {"quantization_config": config("nf4")}, "multiple of 64"),
         (already, {"quantization_config": config("nf4")}, "asks for int8 but quantization_config asks for nf4"),
+        (already, {"quantization_config": config("int8-skipping")}, "llm_int8_skip_modules"),
+        (
+            checkpoint("blocks"),
+            {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage="bfloat16")},
+            "bnb_4bit_quant_storage",
+        ),
         (already, {"config": bare}, "is quantized, but no config says so"),
     ]:
         with patch.object(streaming.Streamer, "run") as run, pytest.raises(DSPluginError, match=cause):

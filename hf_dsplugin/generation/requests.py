@@ -10,7 +10,7 @@ from transformers.generation import GenerationMode
 
 OWN_PROCESSORS = ("logits_processor", "prefix_allowed_tokens_fn")
 PRIVATE_ARGUMENTS = (*OWN_PROCESSORS, "stopping_criteria", "streamer", "tokenizer")  # they never leave their rank
-_BATCHABLE_ARGUMENTS = {"input_ids", "inputs", "attention_mask", "synced_gpus", "generation_config", *PRIVATE_ARGUMENTS}
+_BATCHABLE_ARGUMENTS = {"input_ids", "inputs", "attention_mask", "generation_config", *PRIVATE_ARGUMENTS}
 
 
 @dataclass

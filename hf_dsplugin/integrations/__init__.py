@@ -1,1 +1,1 @@
-"""The only code that patches Transformers or uses its private names. tests/test_contracts.py pins each one."""
+"""The only code that patches Transformers or overrides its private methods. tests/test_contracts.py pins them."""

@@ -11,6 +11,7 @@ _REFUSED_ARGUMENTS = {
     "state_dict": "it would hold the whole model on every rank",
     "gguf_file": "it loads safetensors and PyTorch checkpoints",
     "max_memory": "pass it to DSPlugin",
+    "disable_mmap": "slices of columns are read through a mapping",
     "offload_buffers": "buffers stay on the device",
     **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "pass tp_size to DSPlugin"),
 }

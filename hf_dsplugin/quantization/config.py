@@ -36,6 +36,13 @@ def resolve_config(config: PreTrainedConfig, argument: Any, setting: str | None)
     if len(set(methods.values())) > 1:
         conflict = " but ".join(f"{source} asks for {method}" for source, method in methods.items())
         raise SettingError(f"Conflicting quantization: {conflict}.")
+    saved, passed, _ = asked.values()
+    if saved and passed:
+        for name, value in passed.to_diff_dict().items():
+            if value != saved.to_dict()[name]:
+                raise SettingError(f"quantization_config sets {name}={value!r}, but the model's config decides it.")
+    elif passed and passed.load_in_4bit and passed.bnb_4bit_quant_storage != torch.uint8:
+        raise UnsupportedError("bnb_4bit_quant_storage is not supported: 4-bit weights are stored as uint8.")
     return next((found for found in asked.values() if found is not None), None)
 
 
