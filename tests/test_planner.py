@@ -9,7 +9,8 @@ from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.checkpoint.streaming import Streamer
 from hf_dsplugin.cli.options import describe
 from hf_dsplugin.quantization.config import weight_formats
-from hf_dsplugin.sharding.memory import Planner, Workload
+from hf_dsplugin.sharding.memory import Planner
+from hf_dsplugin.sharding.workspace import Workload
 from tests.models import assert_generates_as_stock, checkpoint, prompts, stock
 from tests.ranks import on_ranks
 

@@ -55,7 +55,7 @@ def test_each_query_head_is_on_one_rank_with_its_kv_head(kv_heads, group, data):
 @given(st.tuples(st.integers(1, 20), st.integers(1, 20)), st.integers(0, 1), PARTS)
 def test_shards_make_up_the_tensor(shape, dim, parts):
     whole = torch.arange(shape[0] * shape[1]).view(shape)
-    shards = [Shard(shape, dim, split_evenly(shape[dim], parts), rank) for rank in range(parts)]
+    shards = [Shard(shape, dim, (split_evenly(shape[dim], parts),), rank) for rank in range(parts)]
     pieces = [cut(whole, shard) for shard in shards]
     assert [piece.shape for piece in pieces] == [shard.local_shape for shard in shards]
     assert torch.equal(torch.cat(pieces, dim), whole) and shards[0].is_split == (parts > 1)
@@ -84,7 +84,7 @@ def test_four_bit_parts_are_the_blocks_that_a_slice_touches(rows, blocks, dim, r
     shape = (rows, blocks * BLOCK)
     block_of_value = torch.arange(rows * blocks).view(rows, blocks).repeat_interleave(BLOCK, 1)
     for rank in range(ranks):
-        shard = Shard(shape, dim, split_features(shape[dim], ranks), rank)
+        shard = Shard(shape, dim, (split_features(shape[dim], ranks),), rank)
         parts = FourBit("nf4", double, torch.float32).parts(shard)
         touched = cut(block_of_value, shard).unique()
         assert parts["weight"].shard.shape == (rows, shape[1] // 2) and parts["absmax"].shard.shape == (rows, blocks)

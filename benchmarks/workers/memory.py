@@ -67,7 +67,7 @@ def bytes_read() -> float:
 
 def planned_peak(model: PreTrainedModel, batch: int, context: int) -> int:
     """What the planner predicts for this rank's device."""
-    from hf_dsplugin.sharding.memory import Workload, working_bytes
+    from hf_dsplugin.sharding.workspace import Workload, working_bytes
 
     plan = model.ds_engine.plan
     return plan.weight_bytes + sum(working_bytes(model, plan, Workload(batch, context), on_gpu=True))

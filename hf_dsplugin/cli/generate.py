@@ -11,8 +11,9 @@ from hf_dsplugin.cli import options, ranks
 from hf_dsplugin.errors import CheckpointError, DSPluginError, RequestError
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.quantization.config import weight_formats
-from hf_dsplugin.sharding.memory import Planner, Workload
+from hf_dsplugin.sharding.memory import Planner
 from hf_dsplugin.sharding.plan import make_plan, max_tp_size
+from hf_dsplugin.sharding.workspace import Workload
 
 
 def generate(

@@ -16,7 +16,8 @@ from hf_dsplugin.errors import SettingError
 from hf_dsplugin.quantization.config import smaller_formats, weight_formats
 from hf_dsplugin.settings import parse_size
 from hf_dsplugin.sharding.layout import advice
-from hf_dsplugin.sharding.memory import Planner, Workload, available_bytes, size_text
+from hf_dsplugin.sharding.memory import Planner, available_bytes, size_text
+from hf_dsplugin.sharding.workspace import Workload
 
 _MAX_RANKS = 1024
 _BAR_WIDTH = 24

@@ -18,7 +18,9 @@ from hf_dsplugin.fast.graphs import StepGraphs
 from hf_dsplugin.fast.steppers import FusedStepper, OwnStepper, Stepper
 from hf_dsplugin.fast.torch_ops import TorchOps
 from hf_dsplugin.fast.weights import addresses, structure
+from hf_dsplugin.sharding.architectures import family_of
 from hf_dsplugin.sharding.plan import Plan
+from hf_dsplugin.sharding.traits import FUSED
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -59,7 +61,7 @@ class FastPath:
         self._plan, self._group = plan, group
         self._layout, self._forwards = _layout(_modules(model)), _forwards(_modules(model))
         self._never = None if enabled else "fast=False"
-        if plan.architecture is None or not plan.architecture.fast or "lm_head" not in plan.roles:
+        if family_of(type(model)) not in FUSED or "lm_head" not in plan.roles:
             self._never = self._never or f"the fused decoder does not cover {type(model).__name__}"
         self._checked: list[Any] = []  # the structure that the last check ran on
         self._failure: str | None = None  # of that check

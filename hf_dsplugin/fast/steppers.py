@@ -12,7 +12,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from hf_dsplugin.fast.backends import without_onednn
 from hf_dsplugin.fast.decoder import Decoder
 from hf_dsplugin.fast.graphs import StepGraphs
-from hf_dsplugin.sharding.memory import PREFILL_TOKENS
+from hf_dsplugin.sharding.workspace import PREFILL_TOKENS
 
 # Transformers renamed it between the releases that we support.
 CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"

@@ -7,22 +7,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.path import FastPath
-from hf_dsplugin.fast.steppers import CACHE_FIELD, OwnStepper, Stepper
-from hf_dsplugin.generation.chooser import Chooser, Prepared
 from hf_dsplugin.generation.heads import Heads
-from hf_dsplugin.generation.hooks import guarding_hooks
-from hf_dsplugin.generation.lockstep import Entry, Lockstep
-from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.settings import Settings
-from hf_dsplugin.sharding.memory import Workload, working_bytes
 from hf_dsplugin.sharding.plan import Plan
+from hf_dsplugin.sharding.workspace import Workload, working_bytes
 from hf_dsplugin.zero3.pager import Pager
 from hf_dsplugin.zero3.weights import gathered
 
@@ -37,9 +31,8 @@ class Engine:
         self.pager = pager
         self._streams = False  # whether the open session leaves some weights where they rest
         self.fast_path = FastPath(model, plan, group, settings.fast)
-        self._modules = weakref.WeakValueDictionary(model.named_modules())
-        self._heads = Heads(plan, group)
-        self._has_dropout = any(value for key, value in vars(model.config).items() if key.endswith(("dropout", "drop")))
+        self.modules = weakref.WeakValueDictionary(model.named_modules())
+        self.heads = Heads(plan, group)
         rotary = getattr(model.base_model, "rotary_emb", None)
         self._rotary: Any = rotary if getattr(rotary, "rope_type", None) == "dynamic" else None
         self._rope_states: list[Any] = [
@@ -47,20 +40,9 @@ class Engine:
         ] * group.size
 
     def module(self, path: str = "") -> Any:
-        if (module := self._modules.get(path)) is None:
+        if (module := self.modules.get(path)) is None:
             raise UnsupportedError("A rank calls a model, or a part of one, that this rank has deleted.")
         return module
-
-    def vetted(self) -> contextlib.AbstractContextManager[None]:
-        """Collective. Refuses what the user has done to a split model that would make its ranks disagree."""
-        for path in self.plan.roles:  # an adapter around a slice would compute as if its own weights were whole
-            parent, _, name = path.rpartition(".")
-            if parent in self._modules and self._modules[parent]._modules.get(name) is not self._modules.get(path):
-                raise UnsupportedError(f"{path} is split across ranks, so it can't be wrapped or replaced, as by LoRA.")
-        modules = list(self._modules.items())
-        if self._has_dropout and any(module.training for _, module in modules):
-            raise UnsupportedError("Dropout would differ between the ranks that split this model: call model.eval().")
-        return guarding_hooks(modules, self.group)
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """Goes around a whole call, so that the replicas which hold shares of these weights hear of its failure."""
@@ -92,50 +74,6 @@ class Engine:
     def is_fast(self) -> bool:
         return not self._streams and self.fast_path.why_not(self.module()) is None
 
-    def decode(self, request: Request | None, members: Sequence[int]) -> Any:
-        """Collective. Decodes the group's batchable requests together; `request` is this rank's, if it has one."""
-        if request is None:
-            return self._decode(None, members, False)
-        decode = partial(self._decode, members=members, has_own_processors=request.has_own_processors)
-        return self.module().generate_with(decode, {**request.kwargs, **request.private})
-
-    @torch.no_grad()
-    def _decode(self, prepared: Prepared | None, members: Sequence[int], has_own_processors: bool) -> Any:
-        model, group = self.module(), self.group
-        chooser = entry = None
-        if prepared:
-            chooser = Chooser(prepared, model.config.vocab_size)
-            if members[0] == group.rank:
-                ids, mask, config = prepared.input_ids, prepared.attention_mask, prepared.config
-                entry = Entry(
-                    list(members),
-                    ids.tolist(),
-                    [0] * len(ids) if mask is None else (mask == 0).sum(1).tolist(),
-                    chooser.max_length,
-                    chooser.eos,
-                    bool(config.return_dict_in_generate),
-                    has_own_processors,
-                    state_for_request(group.device, group.dp_rank) if config.do_sample else None,
-                )
-
-        usable = self.is_fast()
-        state = [entry and vars(entry), usable, self.fast_path.staleness(model) if usable else 0]
-        described, all_usable, staleness = zip(*group.channel.share(state), strict=True)
-        entries = [Entry(**fields) for fields in described if fields]
-        randomness = next((entry.randomness for entry in entries if group.rank in entry.members), None)
-        with contextlib.ExitStack() as stack:
-            stepper: Stepper = OwnStepper(model)
-            if all(all_usable):
-                stepper = stack.enter_context(self.fast_path.stepper(model, max(staleness)))
-            stack.enter_context(drawing_from(randomness, group.device))
-            lockstep = Lockstep(group, stepper, entries, self._heads, model.config)
-            lockstep.run(chooser)
-
-        if chooser is None or not chooser.config.return_dict_in_generate:
-            return chooser and chooser.sequences
-        fields = {"scores": chooser.scores, "logits": chooser.logits, CACHE_FIELD: lockstep.cache}
-        return GenerateDecoderOnlyOutput(sequences=chooser.sequences, **fields)
-
     def run(self, request: Request, turn: Turn) -> Any:
         """Collective. Runs stock Transformers on one request, which every rank has by now."""
         module = self.module(request.path)
@@ -145,7 +83,7 @@ class Engine:
                 call = partial(module.forward, *request.args, **request.kwargs)
             else:
                 call = partial(module.generate_in_turn, turn, request.defaults, {**request.kwargs, **request.private})
-            return self._heads.around(call, [*request.args, *request.kwargs.values()])
+            return self.heads.around(call, [*request.args, *request.kwargs.values()])
 
     @contextlib.contextmanager
     def _rope_of(self, members: Sequence[int]) -> Iterator[None]:

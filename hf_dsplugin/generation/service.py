@@ -17,11 +17,13 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation import turns
+from hf_dsplugin.generation.decoding import decode
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.fingerprint import fingerprint
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.scope import Scope, entering
+from hf_dsplugin.generation.vetting import vetted
 
 
 class Offer(NamedTuple):
@@ -63,13 +65,13 @@ class Service:
             contextlib.ExitStack() as stack,
         ):
             for number, need in needs.items():
-                stack.enter_context(self._engine(number).vetted())
+                stack.enter_context(vetted(self._engine(number)))
                 stack.enter_context(self._engine(number).weights(need))
             for number in dict.fromkeys(offer.model for offer in members if offer.batchable):
                 if own and own.batchable and own.model == number:
-                    result = self._engine(number).decode(request, members[own])
+                    result = decode(self._engine(number), request, members[own])
                 else:
-                    self._engine(number).decode(None, ())
+                    decode(self._engine(number), None, ())
             for offer, ranks in members.items():
                 if not offer.batchable and offer == own:
                     result = self._take_turn(request, ranks)

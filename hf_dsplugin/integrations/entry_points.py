@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from hf_dsplugin.generation.requests import Request, autocast_dtype
 from hf_dsplugin.generation.scope import Scope, current_scope
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.sharding.layers import SplitLayer, SummedLinear, mix_in
-from hf_dsplugin.zero3.weights import held_bytes
 
 
 def is_shared_call(engine: Engine) -> bool:
@@ -29,16 +28,10 @@ def is_shared_call(engine: Engine) -> bool:
 
 
 def guard(model: nn.Module, engine: Engine) -> None:
-    if engine.pager:
-        mix_in(model, _Paged)
     for path, module in model.named_modules():
         if isinstance(module, PreTrainedModel | SplitLayer):
             mix_in(module, _entry_point(type(module)))  # type: ignore[arg-type]
             module.ds_engine, module.ds_path = engine, path  # type: ignore[assignment]
-        if isinstance(module, PreTrainedModel):
-            mix_in(module, _Partial)
-            if engine.group.size > 1:
-                mix_in(module, _Sliced)
 
 
 @cache
@@ -84,38 +77,3 @@ def _run_even_if_empty(forward: Callable[..., Any], args: tuple[Any, ...], kwarg
     output = forward(*args, **kwargs)
     tree_map_only(Cache, lambda cache: cache.batch_select_indices(torch.zeros(0, dtype=torch.long)), output)
     return tree_map_only(Tensor, lambda tensor: tensor[:0] if tensor.ndim else tensor * torch.nan, output)
-
-
-def _refused(method: str) -> Any:
-    def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            f"{method} is not supported with tp_size > 1, zero_stage=3 or offload: no rank holds the model."
-        )
-
-    return refuse
-
-
-class _Paged:
-    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
-        """The bytes that this rank holds between calls, on its device and on the host."""
-        return held_bytes(self, self.ds_engine.pager, return_buffers)
-
-    def _apply(self: Any, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        probe = torch.empty(0, dtype=self.dtype, device=self.device)
-        if change(probe) is not probe:
-            raise UnsupportedError("A model under zero_stage=3 or offload can't be moved or cast. Pass dtype at load.")
-        return self
-
-
-class _Sliced:
-    state_dict = _refused("state_dict")  # it would pass slices off under the whole tensors' names
-
-
-class _Partial:
-    save_pretrained = _refused("save_pretrained")
-    push_to_hub = _refused("push_to_hub")
-    resize_token_embeddings = _refused("resize_token_embeddings")
-    load_adapter = _refused("load_adapter")
-    add_adapter = _refused("add_adapter")
-    generate_batch = _refused("generate_batch")
-    init_continuous_batching = _refused("init_continuous_batching")

@@ -16,6 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation.chooser import Prepared
+from hf_dsplugin.generation.decoding import decode
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import (
@@ -29,7 +30,9 @@ from hf_dsplugin.generation.requests import (
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.integrations.entry_points import is_shared_call
+from hf_dsplugin.sharding.architectures import family_of
 from hf_dsplugin.sharding.layers import check_token_ids
+from hf_dsplugin.sharding.traits import STEPPED
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -105,7 +108,7 @@ class Generation:
             raise UnsupportedError(
                 'compile_config and cache_implementation="paged" are not supported with tp_size > 1.'
             )
-        batchable = engine.plan.architecture is not None
+        batchable = family_of(type(self)) in STEPPED
         if batchable and prompt is not None:
             check_token_ids(prompt, self.config.vocab_size)
         if reason := why_not_batchable(self, config, kwargs) if batchable else None:
@@ -127,7 +130,7 @@ class Generation:
     def _ds_generate_alone(self: Any, request: Request) -> Any:
         engine, group = self.ds_engine, self.ds_engine.group
         if request.batchable and engine.is_fast():
-            return engine.decode(request, [0])
+            return decode(engine, request, [0])
         branches = request.samples and group.dp_rank > 0
         with drawing_from(state_for_request(group.device, group.dp_rank) if branches else None, group.device):
             return super().generate(**request.kwargs, **request.private)  # type: ignore[misc]
@@ -139,9 +142,9 @@ class Generation:
             streamer.end()
         return GenerateDecoderOnlyOutput(prompt) if self._ds_config(kwargs).return_dict_in_generate else prompt
 
-    def generate_with(self: Any, decode: Callable[[Prepared], Any], kwargs: dict[str, Any]) -> Any:
-        """Stock `generate`, with `decode` for its loop."""
-        token = _decoder.set((self, decode))
+    def generate_with(self: Any, loop: Callable[[Prepared], Any], kwargs: dict[str, Any]) -> Any:
+        """Stock `generate`, with `loop` for its own."""
+        token = _decoder.set((self, loop))
         try:
             return super().generate(**kwargs)  # type: ignore[misc]
         finally:
@@ -167,11 +170,11 @@ class Generation:
         generation_config: Any,
         **kwargs: Any,
     ) -> Any:
-        if (decode := _for(_decoder, self)) is None:
+        if (loop := _for(_decoder, self)) is None:
             return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)  # type: ignore[misc]
         _decoder.set(None)  # a processor may start a call of its own
         mask, pad, streamer = kwargs.get("attention_mask"), generation_config._pad_token_tensor, kwargs.get("streamer")
-        return decode(Prepared(input_ids, mask, generation_config, logits_processor, stopping_criteria, pad, streamer))
+        return loop(Prepared(input_ids, mask, generation_config, logits_processor, stopping_criteria, pad, streamer))
 
     def _get_logits_processor(self: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
         processors = super()._get_logits_processor(generation_config, *args, **kwargs)  # type: ignore[misc]

@@ -25,6 +25,7 @@ from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.integrations import entry_points
 from hf_dsplugin.integrations.arguments import check_arguments
 from hf_dsplugin.integrations.generate import Generation
+from hf_dsplugin.integrations.partial import mark_partial
 from hf_dsplugin.integrations.quantized import mark_quantized
 from hf_dsplugin.integrations.weights import apply_dtype_plan, loading_report, under_model_names
 from hf_dsplugin.plugin import DSPlugin
@@ -209,6 +210,7 @@ class Load:
         model.ds_engine = service_of(group).engines[engine.number] = engine
         if group.size > 1 or self._pager:
             entry_points.guard(model, engine)
+            mark_partial(model, engine)
         self._plugin.settle_tp_size(group.size)
         self._world.latest_tp_size = group.size
 

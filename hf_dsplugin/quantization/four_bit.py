@@ -29,7 +29,7 @@ class FourBit:
         absmax, packed = replace(shard, shape=(rows, blocks)), replace(shard, shape=(rows, blocks * BLOCK // 2))
         if shard.dim == 1:
             spans = tuple(range(span.start // BLOCK, -(-span.stop // BLOCK)) for span in shard.spans)
-            absmax, packed = replace(absmax, spans=spans), replace(packed, spans=scale(spans, BLOCK // 2))
+            absmax, packed = replace(absmax, sections=(spans,)), replace(packed, sections=(scale(spans, BLOCK // 2),))
         if not self.double:
             return {"weight": Part(packed, torch.uint8), "absmax": Part(absmax, torch.float32)}
         return {

@@ -23,7 +23,6 @@ class Role(Enum):
 class Architecture:
     roles: Mapping[str, Role]  # by the end of a module's name
     fused: tuple[tuple[str, ...], ...] = ()  # siblings stored back to back, so that one product serves them all
-    fast: bool = False  # whether the fused decoder computes this family
 
     def role_of(self, module_name: str) -> Role | None:
         return next((role for end, role in self.roles.items() if f".{module_name}".endswith(f".{end}")), None)
@@ -45,7 +44,6 @@ _LLAMA = Architecture(
         "mlp.down_proj": Role.MLP_OUT,
     },
     fused=(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")),
-    fast=True,
 )
 
 ARCHITECTURES = {
@@ -57,10 +55,14 @@ ARCHITECTURES = {
 }
 
 
-def architecture_of(model_class: type) -> Architecture | None:
+def family_of(model_class: type) -> str:
     """Goes by the code, not by the config: remote code may borrow a family's name and compute something else."""
     package = model_class.__module__.split(".")
-    return ARCHITECTURES.get(package[2]) if package[:2] == ["transformers", "models"] else None
+    return package[2] if package[:2] == ["transformers", "models"] else ""
+
+
+def architecture_of(model_class: type) -> Architecture | None:
+    return ARCHITECTURES.get(family_of(model_class))
 
 
 def head_counts(config: PreTrainedConfig) -> tuple[int, int, int]:

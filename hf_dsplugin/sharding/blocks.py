@@ -55,7 +55,7 @@ def make_blocks(plan: Plan, names: Collection[str], dp_size: int) -> list[Block]
         for tensor in huge:
             rows, fewest = tensor.shard.span(0), min(map(len, tensor.shard.spans or [tensor.shard.span(0)]))
             for span in split_evenly(len(rows), min(fewest, math.ceil(_whole_bytes(tensor) / limit))):
-                shard = Shard(tensor.shard.shape, 0, (rows[span.start : span.stop],))
+                shard = Shard(tensor.shard.shape, 0, ((rows[span.start : span.stop],),))
                 blocks.append(_lay_out(plan, [replace(tensor, shard=shard)], dp_size))
     return blocks
 

@@ -1,15 +1,16 @@
 """Layers that hold a slice and compute, with their group, what the whole layer would."""
 
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_dsplugin.distributed.group import Group
-from hf_dsplugin.errors import RequestError, UnsupportedError
+from hf_dsplugin.errors import RequestError
 from hf_dsplugin.sharding.architectures import Role
+from hf_dsplugin.sharding.collectives import joined, summed
 from hf_dsplugin.sharding.plan import SUMMED, Plan
 from hf_dsplugin.sharding.shard import Shard
 
@@ -56,19 +57,6 @@ def embed_share(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     return F.embedding(held, weight).masked_fill((held != local)[..., None], 0)
 
 
-class _NoBackward(torch.autograd.Function):
-    """Autograd doesn't see our collectives, and would return each rank's partial gradient as if it were whole."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, partial: Tensor) -> Tensor:
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise UnsupportedError("A model split with tp_size > 1 is for inference: backward is not supported.")
-
-
 class _SlicedLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         return affine(self, input, self.bias)  # type: ignore[arg-type]
@@ -80,29 +68,22 @@ class SplitLayer(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def _sum(self, partial: Tensor) -> Tensor:
-        if not partial.requires_grad:
-            return self.group.all_reduce(partial.contiguous())
-        return _NoBackward.apply(self.group.all_reduce(partial.detach().clone()), partial)
-
 
 class SummedLinear(SplitLayer):
     def forward(self, x: Tensor) -> Tensor:
-        total = self._sum(affine(self, x, None))
+        total = summed(self.group, affine(self, x, None))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
 class SplitHead(SplitLayer):
     def forward(self, x: Tensor) -> Tensor:
-        partial = affine(self, x, self.bias)
-        logits = self.group.concatenate(partial.detach(), -1, [len(span) for span in self.shard.spans])
-        return _NoBackward.apply(logits, partial) if partial.requires_grad else logits
+        return joined(self.group, affine(self, x, self.bias), self.shard, -1)
 
 
 class SplitEmbedding(SplitLayer):
     def forward(self, input: Tensor) -> Tensor:
         check_token_ids(input, self.shard.shape[0])
-        return self._sum(embed_share(input, self.weight, self.shard.span(0).start))
+        return summed(self.group, embed_share(input, self.weight, self.shard.span(0).start))
 
 
 class _CheckedPositions(nn.Embedding):

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Literal
 
 from hf_dsplugin.errors import DoesNotFitError
-from hf_dsplugin.sharding.memory import Planner, Workload, size_text
+from hf_dsplugin.sharding.memory import Planner, size_text
 from hf_dsplugin.sharding.plan import Format, max_tp_size
+from hf_dsplugin.sharding.workspace import Workload
 
 Alternatives = Callable[[], Mapping[str, Mapping[str, Format]]]  # smaller formats, by the setting that asks for them
 

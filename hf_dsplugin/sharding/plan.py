@@ -116,9 +116,9 @@ def make_plan(model: PreTrainedModel, formats: Mapping[str, Format], tp_size: in
                 roles[name] = role
                 shape, dim = tuple(module.weight.shape), int(role in SUMMED)
                 spans = scale(by_head[role], head_dim) if role in by_head else split_features(shape[dim], tp_size)
-                shards[f"{name}.weight"] = Shard(shape, dim, spans, tp_rank)
+                shards[f"{name}.weight"] = Shard(shape, dim, (spans,), tp_rank)
                 if role not in SUMMED:  # a bias after a sum stays whole
-                    shards[f"{name}.bias"] = Shard(shape[:1], 0, spans, tp_rank)
+                    shards[f"{name}.bias"] = Shard(shape[:1], 0, (spans,), tp_rank)
 
     ties = model.all_tied_weights_keys
     tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}

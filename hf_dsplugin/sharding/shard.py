@@ -1,31 +1,81 @@
 """Slice arithmetic."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import torch
+from torch import Tensor
+
 _TILE = 64
+
+Spans = tuple[range, ...]  # by rank; a span that repeats the one before it is a replicated KV head
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a tensor, and where the other ranks' parts lie."""
+    """One rank's part of a tensor, and where the other ranks' parts lie.
+
+    A fused weight has several sections, such as queries, keys and values. A rank holds its span of each, in order.
+    """
 
     shape: tuple[int, ...]  # of the whole tensor
     dim: int = 0
-    spans: tuple[range, ...] = ()  # along `dim`, by rank; a repeated span is a replicated KV head; none: not split
+    sections: tuple[Spans, ...] = ()  # along `dim`; none: not split
     rank: int = 0
 
     @property
     def is_split(self) -> bool:
-        return len(set(self.spans)) > 1
+        return any(len(set(spans)) > 1 for spans in self.sections)
+
+    @property
+    def spans(self) -> Spans:
+        """Of a tensor that has at most one section."""
+        (spans,) = self.sections or ((),)
+        return spans
+
+    def ranges(self, dim: int) -> tuple[range, ...]:
+        """The indices that this rank holds along any dimension."""
+        if self.sections and dim == self.dim:
+            return tuple(spans[self.rank] for spans in self.sections)
+        return (range(self.shape[dim]),)
 
     def span(self, dim: int) -> range:
-        """The indices that this rank holds along any dimension."""
-        return self.spans[self.rank] if self.spans and dim == self.dim else range(self.shape[dim])
+        """`ranges`, where there is only one."""
+        (span,) = self.ranges(dim)
+        return span
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        return tuple(len(self.span(dim)) for dim in range(len(self.shape)))
+        return tuple(sum(map(len, self.ranges(dim))) for dim in range(len(self.shape)))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Each rank's length along `dim`."""
+        return tuple(sum(map(len, held)) for held in zip(*self.sections, strict=True))
+
+    def cut(self, whole: Tensor, dim: int | None = None) -> Tensor:
+        """This rank's part. Here and below, `dim` is for another tensor that is split alike, such as an activation."""
+        dim = self.dim if dim is None else dim
+        pieces = [whole.narrow(dim, spans[self.rank].start, len(spans[self.rank])) for spans in self.sections]
+        return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0] if pieces else whole
+
+    def padded(self, part: Tensor, dim: int | None = None) -> Tensor:
+        """As long as the longest rank's part, for a collective."""
+        dim = self.dim if dim is None else dim
+        shape = list(part.shape)
+        shape[dim] = max(self.widths) - part.shape[dim]
+        return torch.cat([part, part.new_zeros(shape)], dim) if shape[dim] else part
+
+    def join(self, parts: Iterable[Tensor], dim: int | None = None) -> Tensor:
+        """The whole, from every rank's part, padded or not."""
+        dim, parts = self.dim if dim is None else dim, list(parts)
+        pieces, offsets = [], [0] * len(parts)
+        for spans in self.sections:
+            for rank, width in enumerate(distinct_widths(spans)):
+                pieces.append(parts[rank].narrow(dim, offsets[rank], width))
+                offsets[rank] += len(spans[rank])
+        return torch.cat(pieces, dim) if pieces else parts[0]
 
 
 def split_evenly(size: int, parts: int) -> tuple[range, ...]:

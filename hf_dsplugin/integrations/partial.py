@@ -1,0 +1,58 @@
+"""The methods that mean something else on a model that no rank holds whole."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.zero3.weights import held_bytes
+
+
+def mark_partial(model: nn.Module, engine: Engine) -> None:
+    if engine.pager:
+        mix_in(model, _Paged)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            mix_in(module, _Partial)
+            if engine.group.size > 1:
+                mix_in(module, _Sliced)
+
+
+def _refused(method: str) -> Any:
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{method} is not supported with tp_size > 1, zero_stage=3 or offload: no rank holds the model."
+        )
+
+    return refuse
+
+
+class _Paged:
+    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
+        """The bytes that this rank holds between calls, on its device and on the host."""
+        return held_bytes(self, self.ds_engine.pager, return_buffers)
+
+    def _apply(self: Any, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        if change(probe) is not probe:
+            raise UnsupportedError("A model under zero_stage=3 or offload can't be moved or cast. Pass dtype at load.")
+        return self
+
+
+class _Sliced:
+    state_dict = _refused("state_dict")  # it would pass slices off under the whole tensors' names
+
+
+class _Partial:
+    save_pretrained = _refused("save_pretrained")
+    push_to_hub = _refused("push_to_hub")
+    resize_token_embeddings = _refused("resize_token_embeddings")
+    load_adapter = _refused("load_adapter")
+    add_adapter = _refused("add_adapter")
+    generate_batch = _refused("generate_batch")
+    init_continuous_batching = _refused("init_continuous_batching")
