@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
+from hf_dsplugin.distributed import timeline
 from hf_dsplugin.distributed.links import Header, Link
 from hf_dsplugin.errors import DisagreementError, RankError
 
@@ -62,6 +63,11 @@ class Channel:
         self._watched = (0, 0)
         self._stalled = 0.0
 
+    @property
+    def position(self) -> str:
+        """Names the latest exchange or collective, in the same way on every rank."""
+        return f"{self.name}/{self.number}/{self._step}"
+
     @contextmanager
     def call(self, timeout: float, patience: Patience = Patience.TIMEOUT) -> Iterator[None]:
         """Threads take turns. A call inside a call is part of the outer one."""
@@ -85,6 +91,7 @@ class Channel:
             return [payload]
         self._step += 1
         self._round += 1
+        start = timeline.now()
         self._broadcast({"round": self._round, "closing": closing}, payload)
         keys = [(self.number, self._round, rank) for rank in self.ranks]
         with self._changed:
@@ -92,6 +99,8 @@ class Channel:
             while not all(key in self._inbox for key in keys):
                 self.check()
                 self._changed.wait()
+            if start:
+                timeline.met(start, "messages", self.position, timeline.Traffic())
             return [self._inbox.pop(key) for key in keys]
 
     def share(self, value: Any) -> list[Any]:

@@ -3,23 +3,18 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_dsplugin.distributed.backends import Gloo, Nccl
+from hf_dsplugin.distributed import timeline
 from hf_dsplugin.distributed.channel import Channel, Patience
-from hf_dsplugin.distributed.shared_memory import SharedMemory
+from hf_dsplugin.distributed.routes import Route, Transport
+from hf_dsplugin.distributed.timeline import Traffic
 from hf_dsplugin.errors import UnsupportedError
-
-
-class Transport(Protocol):
-    def all_reduce(self, tensor: Tensor) -> None: ...
-    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None: ...
-    def close(self) -> None: ...
 
 
 class GraphOwner(Protocol):
@@ -28,13 +23,20 @@ class GraphOwner(Protocol):
 
 class Group:
     def __init__(
-        self, channel: Channel, store: dist.Store | None, device: torch.device, dp_rank: int, one_node: bool
+        self,
+        channel: Channel,
+        store: dist.Store | None,
+        device: torch.device,
+        dp_rank: int,
+        one_node: bool,
+        route: Route,
     ) -> None:
         self.channel, self.device, self.dp_rank = channel, device, dp_rank
         self.rank, self.size = channel.ranks.index(channel.rank), len(channel.ranks)
         self.transport: Transport | None = None
         self.graph_owners: weakref.WeakSet[GraphOwner] = weakref.WeakSet()  # their graphs capture the transport
-        self._store, self._one_node = store, one_node
+        self._store, self._one_node, self._route = store, one_node, route
+        self._captured: Traffic | None = None
         self._collectives = 0
         self._closing: list[threading.Thread] = []
         self._swapping = threading.Lock()
@@ -43,6 +45,11 @@ class Group:
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("A model that is split across ranks can't be copied or pickled. Load it again.")
+
+    @property
+    def can_capture(self) -> bool:
+        """Whether a CUDA graph can hold this group's collectives. The same on all its ranks."""
+        return self.device.type == "cuda" and (self.size == 1 or self._route.can_capture)
 
     @contextlib.contextmanager
     def call(self, timeout: float, patience: Patience = Patience.TIMEOUT) -> Iterator[None]:
@@ -69,7 +76,7 @@ class Group:
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums a contiguous tensor in place."""
         if self.size > 1:
-            self._run(lambda transport: transport.all_reduce(tensor))
+            self._run("all_reduce", tensor)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -83,7 +90,7 @@ class Group:
     def gather_into(self, gathered: Tensor, tensor: Tensor) -> None:
         """`tensor` may be this rank's row of `gathered`; in a group of one it must be."""
         if self.size > 1:
-            self._run(lambda transport: transport.all_gather(gathered, tensor))
+            self._run("all_gather", gathered, tensor)
 
     def concatenate(self, tensor: Tensor, dim: int, widths: Sequence[int]) -> Tensor:
         """Joins the first `widths[rank]` entries of each rank's tensor along `dim`."""
@@ -98,8 +105,22 @@ class Group:
         parts = self.all_gather(tensor)
         return torch.cat([part.narrow(dim, 0, width) for part, width in zip(parts, widths, strict=True)], dim)
 
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Traffic]:
+        """Goes around the capture of a graph, and tallies its collectives for `count_replay`."""
+        self._captured = Traffic()
+        try:
+            yield self._captured
+        finally:
+            self._captured = None
+
+    def count_replay(self, captured: Traffic) -> None:
+        """Comes just before each replay of a graph, whose collectives run without Python."""
+        self.count_collective()
+        if captured.collectives and (start := timeline.now()):
+            timeline.met(start, "graph", self.channel.position, captured)
+
     def count_collective(self) -> None:
-        """Comes before each collective, and before each replay of a graph that holds some."""
         self.channel.advance()
         self._collectives += 1
 
@@ -134,16 +155,21 @@ class Group:
     def _connect(self) -> Transport:
         assert self._store is not None
         store = dist.PrefixStore(f"{self.channel.name}/{self.channel.number}", self._store)
-        if self.device.type == "cuda":
-            return Nccl(self.channel, store, self.device)
-        return (SharedMemory.open(self.channel) if self._one_node else None) or Gloo(self.channel, store)
+        return self._route.open(self.channel, store, self.device, self._one_node)
 
-    def _run(self, collective: Callable[[Transport], None]) -> None:
+    def _run(self, collective: str, *tensors: Tensor) -> None:
         transport = self.transport  # only a fault takes it away, and the next line raises that
         self.count_collective()
         assert transport is not None
+        start = timeline.now()
         try:
-            collective(transport)
+            getattr(transport, collective)(*tensors)
         except RuntimeError:
             self.channel.explain_failure()
             raise
+        if captured := self._captured:
+            captured.collectives += 1
+            captured.nbytes += max(tensor.nbytes for tensor in tensors)
+        elif start:
+            traffic = Traffic(1, max(tensor.nbytes for tensor in tensors))
+            timeline.met(start, collective, self.channel.position, traffic)

@@ -16,6 +16,7 @@ from hf_dsplugin.distributed.channel import Channel
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.links import Header, Link, connect_all
 from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.distributed.routes import routes_for
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -37,6 +38,7 @@ class World:
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = rendezvous.rank_and_size()
         self.device = _pick_device(self.rank)
+        self.route = routes_for(self.device.type)[0]
         self.latest_tp_size: int | None = None
         self.main_runs_alone = False  # inside `run_on_main`
         self._links: dict[int, Link] = {}
@@ -88,7 +90,8 @@ class World:
         if (axis, ranks) not in self._groups:
             channel = self._open_channel(f"{axis}{len(ranks)}-{ranks[0]}", ranks)
             one_node = len({self.nodes[rank] for rank in ranks}) == 1
-            self._groups[axis, ranks] = Group(channel, self._store, self.device, mesh.dp_rank(self.rank), one_node)
+            dp_rank = mesh.dp_rank(self.rank)
+            self._groups[axis, ranks] = Group(channel, self._store, self.device, dp_rank, one_node, self.route)
         return self._groups[axis, ranks]
 
     def _open_channel(self, name: str, ranks: tuple[int, ...]) -> Channel:
