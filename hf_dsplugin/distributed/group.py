@@ -133,7 +133,7 @@ class Group:
         if self.size == 1:
             event.synchronize()
         else:
-            self.channel.wait_until(event.query)
+            self.channel.wait_until(timeline.paced(event.query))
             self.channel.check()
 
     def disconnect(self, wait: bool = False) -> None:

@@ -48,6 +48,13 @@ def open_store(rank: int, timeout: float) -> dist.Store:
     return dist.PrefixStore(f"hf_dsplugin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
+def serve_store(address: str) -> dist.TCPStore:
+    """A new store on a free port of this address. Left to itself, one listens on every interface."""
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
 def roll_call(store: dist.Store, topic: str, rank: int, size: int, value: Any, timeout: float) -> list[Any]:
     """Every rank's value. Unlike `init_process_group`, it says who is missing."""
     started, warnings = time.monotonic(), 0

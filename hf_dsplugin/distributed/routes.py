@@ -1,5 +1,6 @@
 """The ways for ranks to move tensors, fastest first."""
 
+import os
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -61,6 +62,12 @@ GLOO = Route(
     f"{__name__}:open_gloo",
     cost="tensors pass through the CPU and its sockets, outside CUDA graphs, so expect decoding several times slower",
 )
+
+
+def sharing_a_gpu(rank: int, one_host: bool) -> dict[str, str]:
+    """NCCL refuses two ranks on one card unless it takes them for separate hosts. The user's own settings stand."""
+    needed = {"NCCL_HOSTID": f"hf-dsplugin-{rank}"} | ({"NCCL_SOCKET_IFNAME": "lo"} if one_host else {})
+    return {name: os.environ.get(name, value) for name, value in needed.items()}
 
 
 def routes_for(device_type: str) -> list[Route]:

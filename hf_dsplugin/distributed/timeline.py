@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Phase = Literal["load", "prefill", "decode", "other"]
+Phase = Literal["load", "warm-up", "prefill", "decode", "other"]
+
+_POLL_SECONDS = 2e-5
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Timeline:
     on_model: Callable[[Any], None]
     marks: list[Mark] = field(default_factory=list)
     meetings: list[Meeting] = field(default_factory=list)
-    open_phases: int = 0
+    open_phases: list[Phase] = field(default_factory=list)
 
 
 current: Timeline | None = None
@@ -67,18 +69,18 @@ def phase(name: Phase, model: Any = None) -> Iterator[None]:
         mark(name)
     if model is not None:
         timeline.on_model(model)
-    timeline.open_phases += 1
+    timeline.open_phases.append(name)
     try:
         yield
     finally:
-        timeline.open_phases -= 1
+        timeline.open_phases.remove(name)
         if not timeline.open_phases:
             mark("other")
 
 
 def mark(name: Phase, rows: int = 0) -> None:
     """Comes just before a forward over `rows` sequences is run, or its graph replayed."""
-    if timeline := current:
+    if (timeline := current) and "warm-up" not in timeline.open_phases:
         timeline.marks.append(Mark(time.time_ns(), name, rows))
 
 
@@ -90,3 +92,14 @@ def met(start: int, name: str, key: str, traffic: Traffic) -> None:
     """Ends a meeting that began at a `now()` other than 0."""
     if timeline := current:
         timeline.meetings.append(Meeting(start, time.time_ns(), name, key, traffic))
+
+
+def paced(poll: Callable[[], bool]) -> Callable[[], bool]:
+    """The profiler keeps a record of every CUDA call, and a spinning poll would fill its buffer in seconds."""
+
+    def slowly() -> bool:
+        if not (done := poll()):
+            time.sleep(_POLL_SECONDS)
+        return done
+
+    return slowly if current else poll

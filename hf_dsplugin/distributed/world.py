@@ -11,20 +11,25 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from hf_dsplugin.distributed import rendezvous
+from hf_dsplugin.distributed import preflight, rendezvous
 from hf_dsplugin.distributed.channel import Channel
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.links import Header, Link, connect_all
 from hf_dsplugin.distributed.mesh import Mesh
-from hf_dsplugin.distributed.routes import routes_for
+from hf_dsplugin.distributed.routes import routes_for, sharing_a_gpu
+from hf_dsplugin.distributed.trial import Party, Seat
 
 logger = logging.getLogger("hf_dsplugin")
 
 _TICK_SECONDS = 0.25
 
 
+def uses_gpus() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true", "yes") and torch.cuda.is_available()
+
+
 def _pick_device(rank: int) -> torch.device:
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes") or not torch.cuda.is_available():
+    if not uses_gpus():
         return torch.device("cpu")
     # A device other than 0 is the user's own choice.
     index = torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count()
@@ -45,6 +50,7 @@ class World:
         self._channels: dict[str, Channel] = {}
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._store: dist.Store | None = None
+        self._address, self._is_prepared = "127.0.0.1", False
         self._owns_process_group = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and not dist.is_initialized()
 
         host = rendezvous.host_identity()
@@ -61,18 +67,42 @@ class World:
             roll_call = partial(rendezvous.roll_call, self._store, rank=self.rank, size=self.size, timeout=timeout)
             ranks = roll_call("ranks", value=ranks[0])
             one_host = all(entry["host"] == host for entry in ranks)
-            address = "127.0.0.1" if one_host else rendezvous.reachable_address()
-            self._links = connect_all(self.rank, self.size, address, lambda v: roll_call("links", value=v), timeout)
+            self._address = self._address if one_host else rendezvous.reachable_address()
+            self._links = connect_all(
+                self.rank, self.size, self._address, lambda v: roll_call("links", value=v), timeout
+            )
 
         self.nodes: list[str] = [entry["node"] for entry in ranks]
         sharers = Counter(entry["device"] for entry in ranks)
         self.ranks_on_device = sharers[ranks[self.rank]["device"]]
+        self.gpus = sum(device.startswith("cuda") for device in sharers)  # of the whole job
         self.ranks_on_host = sum(entry["host"] == host for entry in ranks)
         self.channel = self._open_channel("world", tuple(range(self.size)))
         if on_gpu and len(sharers) < self.size:
             self._share_gpus(len(sharers), one_host)
         if self._store is not None:
             self._start()
+
+    def party(self) -> Party:
+        """For a trial of a route, inside a call on `channel`."""
+        seat = Seat(self.rank, str(self.device))
+        return Party([seat], self.size, self.channel.share, self._address, len(set(self.nodes)) == 1)
+
+    def prepare(self, timeout: float) -> None:
+        """Collective, until it has succeeded once. Settles the route, which the default process group follows."""
+        if self._is_prepared:
+            return
+        if self.size > 1:
+            with self.channel.call(timeout):
+                wanted, kinds = zip(
+                    *self.channel.share([preflight.is_wanted(self.gpus), self.device.type]), strict=True
+                )
+                if any(wanted) and len(set(kinds)) == 1:  # a load refuses ranks on different kinds of device
+                    self.route = preflight.choose_route(self.party(), self.nodes)
+        if self._owns_process_group:  # for the user's own `dist.barrier()`; we run nothing on it
+            backend = "cpu:gloo,cuda:nccl" if self.route.can_capture else "gloo"
+            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
+        self._is_prepared = True
 
     def tp_group(self, mesh: Mesh) -> Group:
         return self._group("tp", mesh.tp_group(self.rank), mesh)
@@ -99,10 +129,7 @@ class World:
         return self._channels[name]
 
     def _share_gpus(self, gpus: int, one_host: bool) -> None:
-        # NCCL refuses two ranks on one card unless it takes them for separate hosts.
-        os.environ.setdefault("NCCL_HOSTID", f"hf-dsplugin-{self.rank}")
-        if one_host:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.update(sharing_a_gpu(self.rank, one_host))
         if self.rank == 0:
             logger.warning(f"{self.size} ranks share {gpus} GPU{'s' * (gpus > 1)}: results are right, but slow.")
 
@@ -113,9 +140,6 @@ class World:
         for peer, link in self._links.items():
             link.start(partial(self._receive, peer), partial(self._lose, peer))
         threading.Thread(target=self._watch, daemon=True, name="dsplugin-watch").start()
-        if self._owns_process_group:  # for the user's own `dist.barrier()`; we run nothing on it
-            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
         atexit.register(self._leave, os.getpid())
 
     def _receive(self, peer: int, header: Header, payload: bytes) -> None:
@@ -167,4 +191,5 @@ def join(timeout: float) -> World:
     global _world
     with _joining:
         _world = _world or World(timeout)
+        _world.prepare(timeout)
     return _world
