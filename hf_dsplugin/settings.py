@@ -83,6 +83,13 @@ def read_launch_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return values
 
 
+def role_for(settings: Settings) -> str:
+    """The `role` that carries the settings which differ from their defaults. `tp_size` has a key of its own."""
+    defaults = vars(Settings(tp_size=settings.tp_size))
+    changed = ",".join(f"{name}={value}" for name, value in vars(settings).items() if value != defaults[name])
+    return f"{_MARKER}:{changed}" if changed else _MARKER
+
+
 def launched_with_plugin() -> bool:
     """Whether `accelerate launch` started this process from a launch file that names the plugin."""
     return _role_from_launcher() is not None or _own_launch_file() is not None

@@ -2,54 +2,20 @@
 
 import json
 import signal
-import sys
-from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
-from transformers import LlamaConfig, ViTConfig
+from transformers import ViTConfig
 
-from hf_dsplugin.cli import main
+from tests.commands import FOUR_CARDS, LLAMA_70B, run
 from tests.jobs import Job, chat_model, stock_answer, tokenizer
 from tests.models import checkpoint, stock
 
-FOUR_CARDS = ["--nodes", 2, "--gpus-per-node", 2, "--gpu-memory", "24GB"]
-
 
 @pytest.fixture
-def run(capsys, monkeypatch):
-    """Gives the exit status, or the message that takes its place, and the output."""
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run(*arguments):
-        capsys.readouterr()
-        with patch.object(sys, "argv", ["hf-dsplugin", *map(str, arguments)]), pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, capsys.readouterr().out
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def llama70b(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("70b")
-    LlamaConfig(
-        hidden_size=8192,
-        intermediate_size=28672,
-        num_hidden_layers=80,
-        num_attention_heads=64,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        max_position_embeddings=131072,
-        dtype="bfloat16",
-    ).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def plan(run, llama70b):
-    def plan(*arguments, model=llama70b):
+def plan():
+    def plan(*arguments, model=LLAMA_70B):
         status, output = run("plan", model, "--json", *arguments)
         return status, json.loads(output)
 
@@ -65,17 +31,17 @@ def endless():
 
 
 @pytest.mark.parametrize("chat", [True, False])
-def test_generate_on_one_rank(run, chat):
+def test_generate_on_one_rank(chat):
     result = run("generate", chat_model(), "Hello", "--max-new-tokens", 12, "--chat" if chat else "--no-chat")
     assert result == (0, stock_answer("Hello", 12, chat) + "\n")
 
 
-def test_a_seed_repeats_a_sample(run):
+def test_a_seed_repeats_a_sample():
     call = ["generate", chat_model(), "Hello", "--max-new-tokens", 12, "--temperature", 1, "--seed"]
     assert run(*call, 1) == run(*call, 1) != run(*call, 2)
 
 
-def test_generate_refuses_before_it_starts_ranks(run, tmp_path):
+def test_generate_refuses_before_it_starts_ranks(tmp_path):
     ViTConfig().save_pretrained(tmp_path / "vit")
     for arguments, cause in [
         ([tmp_path / "absent", "Hi", "--tp-size", 2], "absent does not exist"),
@@ -164,7 +130,7 @@ def test_a_context_beyond_the_models_own_does_not_fit(plan):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_default_is_this_machine(run, plan, family):
+def test_the_default_is_this_machine(plan, family):
     status, report = plan(model=checkpoint(family))
     assert status == 0 and len(report["ranks"]) == max(1, torch.cuda.device_count())
     assert report["ranks"][0]["weights"] == sum(parameter.nbytes for parameter in stock(family).parameters())
@@ -178,8 +144,8 @@ def test_the_default_is_this_machine(run, plan, family):
         ("none", 1, "████████████████!!!!!!!!  32.9 GiB  160.0 MiB", "The weights don't fit. What would fit"),
     ],
 )
-def test_the_table_fits_80_columns(run, llama70b, quantization, status, row, verdict):
-    ended, output = run("plan", llama70b, *FOUR_CARDS, "--quantization", quantization)
+def test_the_table_fits_80_columns(quantization, status, row, verdict):
+    ended, output = run("plan", LLAMA_70B, *FOUR_CARDS, "--quantization", quantization)
     assert ended == status and output.count(row) == 4 and output.count("22.4 GiB") == 4 and verdict in output
     assert max(map(len, output.splitlines())) <= 80 and "…" not in output
 
@@ -197,6 +163,17 @@ def test_the_table_fits_80_columns(run, llama70b, quantization, status, row, ver
         ("--gpus-per-node 99", "Give --gpu-memory"),
     ],
 )
-def test_plan_refuses(run, llama70b, arguments, cause):
-    message, output = run("plan", llama70b, *arguments.split())
+def test_plan_refuses(arguments, cause):
+    message, output = run("plan", LLAMA_70B, *arguments.split())
     assert message.startswith("Error: ") and cause in message and not output
+
+
+def test_zero3_and_offload_are_planned(plan):
+    cards = ["--gpus-per-node", 8, "--gpu-memory", "24GB"]
+    whole = 2 * 70_553_706_496
+    status, report = plan(*cards, "--zero-stage", 3, "--tp-size", 1)
+    assert (status, report["zero_stage"], report["dp_size"]) == (0, 3, 8)
+    assert report["ranks"][0]["weights"] == pytest.approx(whole / 8, rel=1e-3)
+    status, report = plan("--gpu-memory", "24GB", "--gpus-per-node", 1, "--offload", "CPU", "--max-memory", "8GiB")
+    assert (status, report["ranks"][0]["weights"], report["ranks"][0]["budget"]) == (0, 0, 8 << 30)
+    assert "(--offload cpu)" in plan("--gpu-memory", "24GB", "--gpus-per-node", 1)[1]["advice"]

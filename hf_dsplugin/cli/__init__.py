@@ -4,15 +4,14 @@ import sys
 
 import typer
 
-from hf_dsplugin.cli.generate import generate
-from hf_dsplugin.cli.plan import plan
+from hf_dsplugin.cli import card, doctor, generate, init, plan
 from hf_dsplugin.errors import DSPluginError
 
 app = typer.Typer(
     help="Sharded loading and fast generation for Transformers.", no_args_is_help=True, add_completion=False
 )
-app.command()(generate)
-app.command()(plan)
+for command in (generate.generate, plan.plan, init.init, card.card, doctor.doctor):
+    app.command()(command)
 
 
 def main() -> None:

@@ -8,16 +8,65 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from hf_dsplugin.errors import CheckpointError, SettingError, UnsupportedError
 from hf_dsplugin.integrations.load import empty_model
-from hf_dsplugin.quantization.config import resolve_config
+from hf_dsplugin.recipes.hardware import Hardware
+from hf_dsplugin.settings import Settings, parse_size
 
 Model = Annotated[str, typer.Argument(help="A Hub repository or a folder.")]
 TpSize = Annotated[int | None, typer.Option(min=1, help="Ranks that split each layer. Default: the fewest that fit.")]
-Quantization = Annotated[Literal["none", "int8", "nf4", "fp4"], typer.Option(case_sensitive=False)]
+Quantization = Annotated[Literal["none", "int8", "nf4", "fp4"] | None, typer.Option(case_sensitive=False)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option(case_sensitive=False)]
+ZeroStage = Annotated[Literal["0", "3"] | None, typer.Option(help="3 partitions the weights across the replicas.")]
+Offload = Annotated[
+    Literal["cpu", "disk"] | None, typer.Option(case_sensitive=False, help="Where weights rest that don't fit.")
+]
+MaxMemory = Annotated[str | None, typer.Option(help="A rank's budget, such as 22GiB.")]
+BatchSize = Annotated[int, typer.Option(min=1)]
+ContextLength = Annotated[int | None, typer.Option(min=1, help="Prompt and new tokens. Default: 2048.")]
+Nodes = Annotated[int, typer.Option(min=1)]
+GpusPerNode = Annotated[int | None, typer.Option(min=1, help="Default: as on this machine.")]
+GpuMemory = Annotated[
+    str | None, typer.Option(help="Such as 24GB; or a list by card, such as 24GB,32GB. Default: what is free here.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist and differ.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and seconds.")]
 
 
-def describe(name: str, dtype: str, quantization: str) -> tuple[Any, Any]:
-    """The empty model and its quantization config, from config.json alone."""
+def settings(
+    tp_size: int | None,
+    quantization: str | None,
+    zero_stage: str | None,
+    offload: str | None,
+    max_memory: str | None = None,
+) -> dict[str, Any]:
+    """The plugin's settings, for the options that were given."""
+    if max_memory is not None:
+        _size("--max-memory", max_memory)
+    given = {
+        "tp_size": tp_size,
+        "quantization": quantization,
+        "zero_stage": zero_stage and int(zero_stage),
+        "offload": offload,
+        "max_memory": max_memory and "".join(max_memory.split()),
+    }
+    return {name: None if value == "none" else value for name, value in given.items() if value is not None}
+
+
+def hardware(nodes: int, per_node: int | None, memory: str | None, asked: Settings) -> Hardware:
+    if memory is None:
+        return Hardware.like_this_machine(nodes, per_node, cpu_ranks=1 if asked.tp_size == "auto" else asked.tp_size)
+    return Hardware.described(nodes, per_node, [_size("--gpu-memory", size) for size in memory.split(",")])
+
+
+def _size(option: str, text: str) -> int:
+    if not text.strip().isdecimal():
+        return parse_size(text)
+    if int(text) < 1024:
+        raise SettingError(f"{option} {text} would be {text} bytes. Give a unit, as in 24GB.")
+    return int(text)
+
+
+def empty(name: str, dtype: str) -> Any:
+    """The model without weights, from config.json alone."""
     if name.startswith((".", "/")) and not Path(name).exists():
         raise SettingError(f"{name} does not exist.")
     try:
@@ -26,5 +75,4 @@ def describe(name: str, dtype: str, quantization: str) -> tuple[Any, Any]:
         raise CheckpointError(f"Can't read the config of {name}: {error}") from None
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"{name} ({config.model_type}) is not a causal language model.")
-    resolved = resolve_config(config, None, None if quantization == "none" else quantization)
-    return empty_model(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, dtype), resolved
+    return empty_model(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, dtype)

@@ -3,30 +3,53 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
-import torch.distributed as dist
+import torch
+import typer
 
-from hf_dsplugin.errors import RankError
+from hf_dsplugin.distributed.rendezvous import serve_store
+from hf_dsplugin.errors import DSPluginError, RankError
+from hf_dsplugin.plugin import DSPlugin
+from hf_dsplugin.quantization.config import resolve_config, weight_formats
+from hf_dsplugin.recipes.fitting import Fit
+from hf_dsplugin.recipes.hardware import Hardware
+from hf_dsplugin.settings import Settings
+from hf_dsplugin.sharding.plan import make_plan, max_tp_size
 
 _STARTED_BY_US = "HF_DSPLUGIN_OWN_RANK"
 _REPORT_SECONDS = 5
 
 
+def needed(model: Any, requested: int | None, settings: dict[str, Any]) -> int:
+    """The fewest of this machine's devices that hold the empty model."""
+    formats = weight_formats(model, resolve_config(model.config, None, settings.get("quantization")))
+    if requested:
+        make_plan(model, formats, requested)  # refuse here, once, a size that the model can't take
+        return requested
+    most = min(max(torch.cuda.device_count(), 1), max_tp_size(model))
+    for count in range(1, most):
+        # Asking what is free would leave this process a CUDA context on every card.
+        budgets = tuple(int(0.95 * torch.cuda.get_device_properties(index).total_memory) for index in range(count))
+        fit = Fit(model, Hardware(budgets), Settings.parse(settings | {"tp_size": count}))
+        if fit.weights_fit and fit.context_fits is not False:
+            return count
+    return most
+
+
 def launch(count: int) -> int:
     """Runs this command again in `count` processes. Unlike torchrun, it adds nothing to their output."""
-    listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens on every interface
-    host, port = listener.getsockname()
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = serve_store("127.0.0.1")
     shared = {
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count)),
         **os.environ,
         "WORLD_SIZE": str(count),
-        "MASTER_ADDR": host,
+        "MASTER_ADDR": store.host,
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         _STARTED_BY_US: "1",
@@ -57,6 +80,16 @@ def end_with_launcher() -> None:
 
     if os.environ.get(_STARTED_BY_US):
         threading.Thread(target=watch, daemon=True, name="dsplugin-launcher").start()
+
+
+@contextlib.contextmanager
+def one_error_message(plugin: DSPlugin) -> Iterator[None]:
+    try:
+        yield
+    except (DSPluginError, OSError, ValueError):
+        if plugin.is_main_process:
+            raise
+        raise typer.Exit(1) from None  # rank 0 prints the cause
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:

@@ -12,6 +12,20 @@ from hf_dsplugin.sharding.workspace import Workload
 Alternatives = Callable[[], Mapping[str, Mapping[str, Format]]]  # smaller formats, by the setting that asks for them
 
 
+def choose_layout(planner: Planner, requested: int | Literal["auto"], workload: Workload) -> tuple[Planner, int]:
+    """`tp_size`, and the planner with where weights are to rest. They may still not fit."""
+    if requested != "auto":
+        planner.plan(requested, 0)  # a model that can't be split says so before the number of ranks is questioned
+        return planner, requested
+    tp_size = planner.smallest_tp_size(workload)
+    if max_tp_size(planner.model) == 1 and not planner.weights_fit(1):
+        resting = replace(planner.resting, partitioned=True)
+        partitioned = Planner(planner.model, planner.formats, planner.nodes, planner.budgets, planner.on_gpu, resting)
+        if partitioned.weights_fit(1):
+            return partitioned, 1
+    return planner, tp_size
+
+
 def choose_tp_size(planner: Planner, requested: int | Literal["auto"], alternatives: Alternatives) -> int:
     workload = Workload.default_for(planner.model)
     if requested == "auto":
