@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.checkpoint.streaming import Streamer
-from hf_dsplugin.cli.options import describe
-from hf_dsplugin.quantization.config import weight_formats
+from hf_dsplugin.cli.options import empty
+from hf_dsplugin.quantization.config import named_config, weight_formats
 from hf_dsplugin.sharding.memory import Planner
 from hf_dsplugin.sharding.workspace import Workload
 from tests.models import assert_generates_as_stock, checkpoint, prompts, stock
@@ -42,7 +42,7 @@ def test_what_cannot_fit_is_refused_everywhere_before_reading(rank):
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
 @on_ranks(3)
 def test_weights_are_predicted_from_the_config_alone(rank, quantization):
-    empty, config = describe(checkpoint("blocks"), "auto", quantization)
-    need = Planner(empty, weight_formats(empty, config), [""] * 3, [0] * 3).needs(3, Workload())[rank]
+    shapes, config = empty(checkpoint("blocks"), "auto"), named_config(None if quantization == "none" else quantization)
+    need = Planner(shapes, weight_formats(shapes, config), [""] * 3, [0] * 3).needs(3, Workload())[rank]
     _, model = load_within(1000, tp_size=3, quantization=None if quantization == "none" else quantization)
     assert model.get_memory_footprint() == need.resident
