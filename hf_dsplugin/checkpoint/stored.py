@@ -39,13 +39,14 @@ _SAMPLE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor, seen as a matrix: its first dimension by all the rest."""
+    """A tensor, seen as a matrix: all its dimensions but the last, by the last. A vector is a column."""
 
     name: str
     path: Path
     dtype: torch.dtype
     shape: tuple[int, ...]
-    source: int | Callable[[], Tensor]  # an offset in the file, or what gives the whole tensor
+    # An offset in the file; or tensors of one size that lie end to end in it, as experts do; or what gives it whole.
+    source: "int | tuple[Stored, ...] | Callable[[], Tensor]"
     version: tuple[int, ...] = ()  # of the file, when its header was read
 
     @property
@@ -54,7 +55,12 @@ class Stored:
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape[1:])
+        return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def is_in_file(self) -> bool:
+        """Whether its bytes can be read as they lie."""
+        return self.source[0].is_in_file if isinstance(self.source, tuple) else isinstance(self.source, int)
 
     def viewed_as(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Stored":
         view = replace(self, shape=shape, dtype=dtype)
@@ -67,6 +73,13 @@ class Stored:
         itemsize = self.dtype.itemsize
         row_bytes, wanted = self.width * itemsize, slice(columns.start * itemsize, columns.stop * itemsize)
         out = buffer[: len(rows) * len(columns) * itemsize].view(len(rows), -1)
+        if isinstance(self.source, tuple):
+            height = self.source[0].nbytes // row_bytes
+            for index in range(rows.start // height, -(-rows.stop // height)):
+                top, piece = index * height, self.source[index].viewed_as((height, self.width), self.dtype)
+                inside = range(max(rows.start, top) - top, min(rows.stop, top + height) - top)
+                piece.read(inside, columns, out[top + inside.start - rows.start :].view(-1))
+            return out.view(self.dtype)
         if callable(self.source):
             out.copy_(self.source().reshape(-1).view(torch.uint8).view(-1, row_bytes)[rows.start : rows.stop, wanted])
             return out.view(self.dtype)
@@ -140,6 +153,8 @@ def _list_safetensors(path: Path) -> list[Stored]:
 def _list_pytorch(path: Path) -> list[Stored]:
     # Only the zip format, the default since PyTorch 1.6, can be mapped. An older file is read whole.
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(state, Mapping):
+        raise KeyError("it holds no dict of tensors")
     tensors = {name: value.detach() for name, value in state.items() if isinstance(value, Tensor)}
     return [Stored(name, path, value.dtype, tuple(value.shape), value.contiguous) for name, value in tensors.items()]
 

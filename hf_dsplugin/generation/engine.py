@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.path import FastPath
 from hf_dsplugin.generation.heads import Heads
+from hf_dsplugin.generation.remembered import Remembered
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.settings import Settings
@@ -28,16 +29,12 @@ class Engine:
         self, number: int, model: Any, plan: Plan, group: Group, settings: Settings, pager: Pager | None
     ) -> None:
         self.number, self.plan, self.group, self.timeout = number, plan, group, settings.timeout
-        self.pager = pager
+        self.settings, self.pager = settings, pager
         self._streams = False  # whether the open session leaves some weights where they rest
         self.fast_path = FastPath(model, plan, group, settings.fast)
         self.modules = weakref.WeakValueDictionary(model.named_modules())
         self.heads = Heads(plan, group)
-        rotary = getattr(model.base_model, "rotary_emb", None)
-        self._rotary: Any = rotary if getattr(rotary, "rope_type", None) == "dynamic" else None
-        self._rope_states: list[Any] = [
-            self._rotary and (self._rotary.inv_freq, self._rotary.max_seq_len_cached)
-        ] * group.size
+        self._remembered = Remembered(model, group.size)
 
     def module(self, path: str = "") -> Any:
         if (module := self.modules.get(path)) is None:
@@ -78,18 +75,12 @@ class Engine:
         """Collective. Runs stock Transformers on one request, which every rank has by now."""
         module = self.module(request.path)
         dtype = getattr(torch, request.autocast) if request.autocast else None
-        with torch.autocast(self.group.device.type, dtype, enabled=dtype is not None), self._rope_of(turn.members):
+        with (
+            torch.autocast(self.group.device.type, dtype, enabled=dtype is not None),
+            self._remembered.of(turn.members),
+        ):
             if request.defaults is None:
                 call = partial(module.forward, *request.args, **request.kwargs)
             else:
                 call = partial(module.generate_in_turn, turn, request.defaults, {**request.kwargs, **request.private})
             return self.heads.around(call, [*request.args, *request.kwargs.values()])
-
-    @contextlib.contextmanager
-    def _rope_of(self, members: Sequence[int]) -> Iterator[None]:
-        """Dynamic RoPE remembers the longest call so far. A rank must not feel the calls that it ran for others."""
-        if rotary := self._rotary:
-            rotary.inv_freq, rotary.max_seq_len_cached = self._rope_states[members[0]]
-        yield
-        for member in members if rotary else ():
-            self._rope_states[member] = (rotary.inv_freq, rotary.max_seq_len_cached)

@@ -13,12 +13,14 @@ from transformers import (
     LogitsProcessorList,
     StoppingCriteriaList,
     cache_utils,
+    modeling_outputs,
 )
 from transformers.generation import SynthIDTextWatermarkingConfig, WatermarkingConfig
 from transformers.generation.streamers import BaseStreamer
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
+from hf_dsplugin.generation.heads import caches_in
 from hf_dsplugin.generation.scope import Scope, entering, set_scope
 
 _PORTABLE = [
@@ -26,15 +28,10 @@ _PORTABLE = [
     SynthIDTextWatermarkingConfig,
     WatermarkingConfig,
     *(
-        getattr(cache_utils, name)
-        for name in (
-            "DynamicCache",
-            "DynamicLayer",
-            "DynamicSlidingWindowLayer",
-            "StaticCache",
-            "StaticLayer",
-            "StaticSlidingWindowLayer",
-        )
+        value
+        for module in (cache_utils, modeling_outputs)
+        for name, value in vars(module).items()
+        if isinstance(value, type) and value.__module__ == module.__name__ and "Quantized" not in name
     ),
 ]
 
@@ -66,8 +63,8 @@ def _dumps(value: Any) -> bytes:
 def unpack(payload: bytes, device: torch.device) -> dict[str, Any]:
     with torch.serialization.safe_globals(_PORTABLE):
         arguments = torch.load(io.BytesIO(payload), map_location=device, weights_only=True)
-    for value in arguments["kwargs"].values():
-        for layer in value.layers if isinstance(value, cache_utils.Cache) else ():
+    for cache in caches_in(arguments["kwargs"].values()):
+        for layer in cache.layers:
             layer.device = device  # it recorded the sender's
     return dict(arguments)
 

@@ -16,7 +16,7 @@ from hf_dsplugin.settings import launched_with_plugin
 _load: ContextVar[Load | None] = ContextVar("load", default=None)
 
 
-def _plugin_for(argument: Any) -> DSPlugin | None:
+def plugin_for(argument: Any) -> DSPlugin | None:
     if argument is None:  # a model that loads another as one of its parts is already being served
         return DSPlugin() if _load.get() is None and launched_with_plugin() else None
     if argument is False or isinstance(argument, DSPlugin):
@@ -36,7 +36,7 @@ def _divert(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
 def _model_from_pretrained(stock: Callable[..., Any]) -> Any:
     @wraps(stock)
     def from_pretrained(cls: Any, *args: Any, ds_plugin: Any = None, **kwargs: Any) -> Any:
-        plugin = _plugin_for(ds_plugin)
+        plugin = plugin_for(ds_plugin)
         load = Load(plugin, cls) if plugin else None
         token = _load.set(load)
         try:
@@ -50,9 +50,10 @@ def _model_from_pretrained(stock: Callable[..., Any]) -> Any:
 def _auto_from_pretrained(stock: Callable[..., Any]) -> Any:
     @wraps(stock)
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if (plugin := _plugin_for(kwargs.get("ds_plugin"))) is None:
+        if (plugin := plugin_for(kwargs.get("ds_plugin"))) is None:
             return stock(cls, *args, **kwargs)
-        with loading_together(plugin):  # from here on, so that the others hear if this rank can't find the config
+        # From here on, so that the others hear if this rank can't find the config.
+        with loading_together(plugin, args[0] if args else kwargs.get("pretrained_model_name_or_path")):
             return stock(cls, *args, **kwargs | {"ds_plugin": plugin})
 
     return classmethod(from_pretrained)

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import logging
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +18,11 @@ from hf_dsplugin.checkpoint.loading import Loader, install
 from hf_dsplugin.checkpoint.sources import Sources
 from hf_dsplugin.checkpoint.stored import identify, list_tensors
 from hf_dsplugin.checkpoint.streaming import Streamer
+from hf_dsplugin.distributed import timeline
 from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.mesh import Mesh
-from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.service import service_of
@@ -27,7 +31,13 @@ from hf_dsplugin.integrations.arguments import check_arguments
 from hf_dsplugin.integrations.generate import Generation
 from hf_dsplugin.integrations.partial import mark_partial
 from hf_dsplugin.integrations.quantized import mark_quantized
-from hf_dsplugin.integrations.weights import apply_dtype_plan, loading_report, under_model_names
+from hf_dsplugin.integrations.weights import (
+    apply_dtype_plan,
+    loading_report,
+    mark_loaded,
+    may_be_new,
+    under_model_names,
+)
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.quantization.config import (
     check_quantizable,
@@ -36,16 +46,19 @@ from hf_dsplugin.quantization.config import (
     resolve_config,
     smaller_formats,
     weight_formats,
+    without_modules,
 )
 from hf_dsplugin.settings import parse_size
-from hf_dsplugin.sharding.architectures import architecture_of
-from hf_dsplugin.sharding.layers import mix_in, split_layers
+from hf_dsplugin.sharding.adapting import split_layers
+from hf_dsplugin.sharding.layers import mix_in
 from hf_dsplugin.sharding.layout import choose_tp_size
 from hf_dsplugin.sharding.memory import Planner, Resting, available_bytes
-from hf_dsplugin.sharding.plan import Plan
+from hf_dsplugin.sharding.plan import Plan, make_plan
 from hf_dsplugin.zero3.loading import load_paged
 from hf_dsplugin.zero3.pager import Pager
 from hf_dsplugin.zero3.weights import install_stand_ins
+
+logger = logging.getLogger("hf_dsplugin")
 
 _LOCAL_CONFIG_KEYS = ("_name_or_path", "transformers_version", "_commit_hash")
 
@@ -60,18 +73,22 @@ def empty_model(model_class: Any, config: PreTrainedConfig, dtype: Any) -> Any:
         )
 
 
-def loading_together(plugin: DSPlugin) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def loading_together(plugin: DSPlugin, source: object = "the model") -> Iterator[None]:
     world = plugin.world()
     if world.main_runs_alone:
         raise UnsupportedError("Load the model on every rank before run_on_main, or pass ds_plugin=False.")
-    return world.channel.call(plugin.settings.timeout)
+    with world.channel.call(plugin.settings.timeout):
+        try:
+            yield
+        except OSError as error:  # Transformers, on a gated or misspelt repository or a missing file
+            raise CheckpointError(f"Can't load {source}: {error}") from error
 
 
 class Load:
     def __init__(self, plugin: DSPlugin, model_class: Any) -> None:
         self._plugin, self._settings, self._class = plugin, plugin.settings, model_class
         self._quantization: BitsAndBytesConfig | None = None
-        self._streams = False  # whether our loader runs: a model that we neither split nor page keeps the stock one
         self._placed: tuple[Plan, Group] | None = None
         self._resting = Resting(self._settings.zero_stage == 3, self._settings.offload)
         self._pager: Pager | None = None
@@ -81,7 +98,7 @@ class Load:
         self._world = world = self._plugin.world()
         self._source = str(args[0] if args else kwargs.get("pretrained_model_name_or_path"))
         self._dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
-        with loading_together(self._plugin), self._cleanup:
+        with timeline.phase("load"), loading_together(self._plugin, self._source), self._cleanup:
             check_arguments(kwargs, self._settings, world.device)
             self._folder = kwargs.pop("offload_folder", None)
             settings = {name: value for name, value in vars(self._settings).items() if name != "max_memory"}
@@ -104,17 +121,19 @@ class Load:
     ) -> Any:
         """In the place of `get_hf_quantizer`: the config is final, and no weights have been downloaded yet."""
         self._quantization = resolve_config(config, argument, self._settings.quantization)
-        self._streams = architecture_of(self._class) is not None or self._resting.applies(self._world.size)
         if not os.path.isdir(self._source):
             self._choose_layout(empty_model(self._class, config, self._dtype))
-        if self._streams:
-            return None, config, device_map
-        saved_quantized = getattr(config, "quantization_config", None) is not None
-        return stock(config, None if saved_quantized else self._quantization, device_map, *args, **kwargs)
+        return None, config, device_map
 
     def on_files(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `_get_resolved_checkpoint_files`: vets the files before anything else opens them."""
-        files, index = stock(*args, **kwargs)
+        try:
+            files, index = stock(*args, **kwargs)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"Can't use the index of the weights in {self._source}: {error!r}") from None
+        for name in set((index or {}).get("weight_map", {}).values()):
+            if os.path.isabs(name) or ".." in Path(name).parts:
+                raise CheckpointError(f"The index of the weights in {self._source} names {name}, outside its folder.")
         self._stored = list_tensors(files)
         return files, index
 
@@ -129,7 +148,7 @@ class Load:
     ) -> Any:
         """In the place of `_load_pretrained_model`: the model is built, empty, and its files are on this machine."""
         if self._placed:  # an adapter over the model
-            if self._placed[1].size > 1 or self._pager or (self._streams and self._quantization):
+            if self._placed[1].size > 1 or self._pager or self._quantization:
                 raise UnsupportedError(
                     "An adapter can't be loaded on a split, paged or quantized model. Merge it first."
                 )
@@ -141,23 +160,29 @@ class Load:
         world.channel.agree(
             {"the checkpoint": identify(stored), "attn_implementation": model.config._attn_implementation} | config
         )
-        apply_dtype_plan(model, load_config.dtype_plan if self._streams else {})
-        transposed = replace_conv1d(model, self._quantization if self._streams else None)
+        apply_dtype_plan(model, load_config.dtype_plan)
+        unquantized = make_plan(model, {})
+        stored = under_model_names(stored, model, unquantized, load_config.weight_mapping)
+        missing = weight_formats(model, self._quantization).keys() - stored.keys()
+        if new := [name.removesuffix(".weight") for name in missing if may_be_new(model, unquantized.tensors[name])]:
+            self._quantization = without_modules(model, self._quantization, new)  # a new head is there to be trained
+        transposed = replace_conv1d(model, self._quantization)
         planner, mesh = self._choose_layout(model)
+        if world.rank == 0 and world.size > 1 and self._settings.tp_size == "auto" and planner.survey.max_tp_size == 1:
+            how = "its weights are partitioned by ZeRO-3" if planner.resting.partitioned else "each rank has all of it"
+            logger.warning(f"{type(model).__name__} can't be split by tensor parallelism, so {how}.")
+        self._resting = planner.resting
         plan = planner.plan(mesh.tp_size, mesh.tp_rank(world.rank))
         self._placed = plan, world.tp_group(mesh)
         # Whatever stock goes on to initialise at random is the same on every rank.
         randomness = world.channel.share(state_for_request(world.device, 0) if world.rank == 0 else None)[0]
         self._cleanup.enter_context(drawing_from(randomness, world.device))
-        if not self._streams:
-            return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
 
         check_quantizable(plan)
-        sources = Sources(plan, under_model_names(stored, model, plan, load_config.weight_mapping), transposed)
+        sources = Sources(plan, stored, transposed)
         report = loading_report(model, plan, sources, load_config)
         self._read(model, sources, mesh)
-        for name in sources.found:
-            model.get_parameter_or_buffer(name)._is_hf_initialized = True
+        mark_loaded(model, sources.found)
         return report, None
 
     def _read(self, model: Any, sources: Sources, mesh: Mesh) -> None:
@@ -186,12 +211,14 @@ class Load:
                 for name, parts in loader.load(sources.found).items():
                     install(model, name, parts)
         quantize_layers(model, plan)
-        if group.size > 1:
-            split_layers(model, plan, group)
 
     def _choose_layout(self, model: Any) -> tuple[Planner, Mesh]:
         world, formats = self._world, weight_formats(model, self._quantization)
-        planner = Planner(model, formats, world.nodes, self._budgets, world.device.type == "cuda", self._resting)
+        planned = partial(Planner, model, formats, world.nodes, self._budgets, world.device.type == "cuda")
+        planner = planned(self._resting)
+        is_left_whole = self._settings.tp_size == "auto" and planner.survey.max_tp_size == 1
+        if is_left_whole and not planner.weights_fit(1):
+            planner = planned(replace(self._resting, partitioned=True))
         tp_size = choose_tp_size(planner, self._plugin.tp_size, partial(smaller_formats, model, self._quantization))
         return planner, Mesh.arrange(world.nodes, tp_size)
 
@@ -199,7 +226,9 @@ class Load:
         if self._placed is None:
             raise UnsupportedError("This checkpoint's format can't be loaded with ds_plugin: use safetensors.")
         plan, group = self._placed
-        if self._streams and self._quantization:
+        if group.size > 1:
+            split_layers(model, plan, group)
+        if self._quantization:
             mark_quantized(model, self._quantization)
         if self._pager:
             # TP peers hold different rows of an embedding, but must fetch in the same order.
@@ -209,8 +238,8 @@ class Load:
         engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
         model.ds_engine = service_of(group).engines[engine.number] = engine
         if group.size > 1 or self._pager:
-            entry_points.guard(model, engine)
             mark_partial(model, engine)
+            entry_points.guard(model, engine)
         self._plugin.settle_tp_size(group.size)
         self._world.latest_tp_size = group.size
 

@@ -1,6 +1,8 @@
 """The methods that mean something else on a model that no rank holds whole."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +14,8 @@ from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.sharding.layers import mix_in
 from hf_dsplugin.zero3.weights import held_bytes
 
+_in_forward = ContextVar("in_forward", default=False)
+
 
 def mark_partial(model: nn.Module, engine: Engine) -> None:
     if engine.pager:
@@ -21,6 +25,24 @@ def mark_partial(model: nn.Module, engine: Engine) -> None:
             mix_in(module, _Partial)
             if engine.group.size > 1:
                 mix_in(module, _Sliced)
+                mix_in(module, _with_whole_attentions(type(module)))  # type: ignore[arg-type]
+
+
+@cache
+def _with_whole_attentions(base: Any) -> type:
+    """After each forward, not at the end of a call: Whisper's `generate` reads them to time its tokens."""
+
+    @wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _in_forward.get():
+            return base.forward(self, *args, **kwargs)
+        token = _in_forward.set(True)
+        try:
+            return self.ds_engine.heads.join_attentions(base.forward(self, *args, **kwargs))
+        finally:
+            _in_forward.reset(token)
+
+    return type("WholeAttentions", (), {"forward": forward})
 
 
 def _refused(method: str) -> Any:

@@ -1,5 +1,6 @@
 """From a `BitsAndBytesConfig` to the format of each weight, and to the layers that compute on it."""
 
+import math
 from typing import Any
 
 import torch
@@ -89,6 +90,12 @@ def weight_formats(model: PreTrainedModel, config: BitsAndBytesConfig | None) ->
     return formats
 
 
+def without_modules(model: PreTrainedModel, config: BitsAndBytesConfig, names: list[str]) -> BitsAndBytesConfig:
+    """The config that also skips these. Naming any replaces the default, so that is spelt out."""
+    skipped = HfQuantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules, None)
+    return BitsAndBytesConfig.from_dict(config.to_dict() | {"llm_int8_skip_modules": sorted({*skipped, *names})})
+
+
 def _is_plain_linear(module: nn.Module) -> bool:
     """A subclass computes something of its own, unless it is one that Transformers has just put there."""
     return getattr(module, "source_cls", type(module)) in (nn.Linear, Conv1D)
@@ -122,8 +129,9 @@ def replace_conv1d(model: PreTrainedModel, config: BitsAndBytesConfig | None) ->
 
 def check_quantizable(plan: Plan) -> None:
     for name, tensor in plan.tensors.items():
-        if isinstance(tensor.format, FourBit) and tensor.shard.shape[1] % BLOCK:
+        size = math.prod(tensor.shard.shape[tensor.shard.is_split :])
+        if isinstance(tensor.format, FourBit) and size % BLOCK:
             raise UnsupportedError(
-                f"{name} has {tensor.shard.shape[1]} inputs, and 4-bit weights need a multiple of {BLOCK}. "
-                "Name it in llm_int8_skip_modules, or use load_in_8bit."
+                f"{name} has {size} {'inputs' if tensor.shard.is_split else 'values'}, and 4-bit weights need a "
+                f"multiple of {BLOCK}. Name it in llm_int8_skip_modules, or use load_in_8bit."
             )

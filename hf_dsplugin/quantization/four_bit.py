@@ -1,6 +1,7 @@
 """bitsandbytes' NF4 and FP4 formats, on its own kernels: two values a byte, and one absmax to a block of 64."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -25,6 +26,8 @@ class FourBit:
 
     def parts(self, shard: Shard) -> dict[str, Part]:
         """A split by inputs is widened to whole blocks, so every value keeps the absmax that it has unsplit."""
+        if shard.shape[1] % BLOCK:  # blocks run on from row to row, so the matrix is one list of them
+            shard = Shard((math.prod(shard.shape) // BLOCK, BLOCK))
         rows, blocks = shard.shape[0], shard.shape[1] // BLOCK
         absmax, packed = replace(shard, shape=(rows, blocks)), replace(shard, shape=(rows, blocks * BLOCK // 2))
         if shard.dim == 1:
@@ -95,7 +98,7 @@ class FourBitLinear(nn.Module):
         from bitsandbytes import matmul_4bit
 
         columns, dtype = self.whole.span(1), self.format.compute_dtype
-        overhang = (columns.start % BLOCK, -columns.stop % BLOCK)
+        overhang = (columns.start % BLOCK, -columns.stop % BLOCK) if self.whole.is_split else ()
         inputs = (F.pad(x, overhang) if any(overhang) else x).to(dtype)
         bias = None if bias is None else bias.to(dtype)
         return matmul_4bit(inputs, self.weight.view(-1, 1), self._state(dtype), bias=bias).to(x.dtype)
@@ -104,19 +107,20 @@ class FourBitLinear(nn.Module):
         from bitsandbytes.functional import QuantState
 
         rows, blocks = self.absmax.shape
-        shape = torch.Size((rows, blocks * BLOCK))
+        outputs = self.whole.local_shape[0]
+        shape = torch.Size((outputs, rows * blocks * BLOCK // outputs))
         state = QuantState(self.absmax.view(-1), shape, None, BLOCK, self.format.quant_type, dtype)
         if not self.format.double:
             return state
-        nested_map, row_blocks = _nested_map(self.weight.device), self.whole.shape[1] // BLOCK
-        first = self.whole.span(0).start * row_blocks + self.whole.span(1).start // BLOCK
-        if blocks == row_blocks and first % NESTED_BLOCK == 0:
+        nested_map, shard = _nested_map(self.weight.device), self.format.parts(self.whole)["absmax"].shard
+        first, others = shard.ranges(0)[0].start * blocks, shard.ranges(0)[1:]
+        if blocks == shard.shape[1] and first % NESTED_BLOCK == 0 and (not others or not shard.is_split):
             nested = self.nested_absmax[first // NESTED_BLOCK :][: -(-rows * blocks // NESTED_BLOCK)]
             state.state2 = QuantState(nested, code=nested_map, blocksize=NESTED_BLOCK, dtype=torch.float32)
             state.offset, state.nested = self.nested_offset, True
         else:  # the slice cuts through nested blocks, so expand it for this one product
-            every = self.nested_absmax.repeat_interleave(NESTED_BLOCK)
-            scales = every.as_strided((rows, blocks), (row_blocks, 1), first)
+            every = self.nested_absmax.repeat_interleave(NESTED_BLOCK)[: math.prod(shard.shape)]
+            scales = shard.cut(every.view(shard.shape))
             state.absmax = (nested_map[self.absmax.int()] * scales + self.nested_offset).view(-1)
         return state
 

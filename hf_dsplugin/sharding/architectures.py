@@ -1,7 +1,8 @@
-"""What we know about each model family, as data."""
+"""How a model family is described: the role of each of its modules."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from transformers import PreTrainedConfig
@@ -10,49 +11,43 @@ from transformers import PreTrainedConfig
 class Role(Enum):
     """What a module does, which decides how it is split."""
 
-    QUERY = auto()  # outputs, by query head
-    KEY_VALUE = auto()  # outputs, by KV head
+    QUERY = auto()  # outputs, by query head; also a norm, table or parameter that has something for each head
+    KEY_VALUE = auto()  # the same, by KV head
+    QKV = auto()  # outputs: all queries, then all keys, then all values
+    QKV_BY_GROUP = auto()  # outputs: for each KV head its queries, its key and its value
     ATTENTION_OUT = auto()  # inputs, by query head; the ranks' results are summed
     MLP_IN = auto()  # outputs
+    GATE_UP = auto()  # outputs: all gates, then all values
     MLP_OUT = auto()  # inputs; summed
+    EXPERTS = auto()  # a stack of MLPs, each split as one is; summed
     EMBEDDING = auto()  # vocabulary; summed
-    HEAD = auto()  # vocabulary; concatenated
+    GATHERED = auto()  # outputs; concatenated. Right for any linear layer, at the cost of a collective of its own
+    WHOLE = auto()  # inside attention or an MLP, but it sees no split activation
+
+
+ATTENTION_IN = (Role.QUERY, Role.KEY_VALUE, Role.QKV, Role.QKV_BY_GROUP)
+MLP_IN = (Role.MLP_IN, Role.GATE_UP)
+SUMMED = (Role.ATTENTION_OUT, Role.MLP_OUT)
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    roles: Mapping[str, Role]  # by the end of a module's name
-    fused: tuple[tuple[str, ...], ...] = ()  # siblings stored back to back, so that one product serves them all
+    roles: Mapping[str, Role] = field(default_factory=dict)  # by the end of a name, with * for a layer's number
+    per_head_arguments: tuple[str, ...] = ()  # of attention's forward, such as ALiBi's slopes
+    whole_vocabulary: bool = False  # its code reads the embedding's weight directly
+    refused_settings: tuple[str, ...] = ()  # of its config: they make it compute around its layers' forward
 
-    def role_of(self, module_name: str) -> Role | None:
-        return next((role for end, role in self.roles.items() if f".{module_name}".endswith(f".{end}")), None)
-
-
-_COMMON = {
-    "embed_tokens": Role.EMBEDDING,
-    "self_attn.q_proj": Role.QUERY,
-    "self_attn.k_proj": Role.KEY_VALUE,
-    "self_attn.v_proj": Role.KEY_VALUE,
-    "lm_head": Role.HEAD,
-}
-_LLAMA = Architecture(
-    roles={
-        **_COMMON,
-        "self_attn.o_proj": Role.ATTENTION_OUT,
-        "mlp.gate_proj": Role.MLP_IN,
-        "mlp.up_proj": Role.MLP_IN,
-        "mlp.down_proj": Role.MLP_OUT,
-    },
-    fused=(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")),
-)
-
-ARCHITECTURES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
-    "opt": Architecture({**_COMMON, "self_attn.out_proj": Role.ATTENTION_OUT, "fc1": Role.MLP_IN, "fc2": Role.MLP_OUT}),
-}
+    def role_of(self, name: str) -> Role | None:
+        """The longest match counts."""
+        ends = [name, _NUMBER.sub("*", name)]
+        while ends[0]:
+            for end in ends:
+                if end in self.roles:
+                    return self.roles[end]
+            ends = [end.partition(".")[2] for end in ends]
+        return None
 
 
 def family_of(model_class: type) -> str:
@@ -61,12 +56,9 @@ def family_of(model_class: type) -> str:
     return package[2] if package[:2] == ["transformers", "models"] else ""
 
 
-def architecture_of(model_class: type) -> Architecture | None:
-    return ARCHITECTURES.get(family_of(model_class))
-
-
 def head_counts(config: PreTrainedConfig) -> tuple[int, int, int]:
     """Query heads, KV heads and their width."""
+    config = config.per_layer_config[-1] if config.is_heterogeneous else config
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads

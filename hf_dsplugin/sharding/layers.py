@@ -6,18 +6,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RequestError
-from hf_dsplugin.sharding.architectures import Role
 from hf_dsplugin.sharding.collectives import joined, summed
-from hf_dsplugin.sharding.plan import SUMMED, Plan
 from hf_dsplugin.sharding.shard import Shard
 
 
 def mix_in(module: Any, mixin: type) -> None:
     """Puts `mixin` before the module's class. Transformers looks classes up by name, so the name stays."""
     module.__class__ = _mixed(mixin, module.__class__, named_after=module.__class__)
+
+
+def mix_under(table: nn.Embedding, mixin: type) -> None:
+    """Puts `mixin` in the place of `nn.Embedding`, so that a subclass still scales or offsets what it looks up."""
+    own: Any = type(table)
+    table.__class__ = _mixed(*(() if own is nn.Embedding else (own,)), mixin, named_after=own)
 
 
 @cache
@@ -37,90 +42,93 @@ def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def affine(linear: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer's own product, quantized or not, with a bias of the caller's choice."""
-    return linear.affine(x, bias) if hasattr(linear, "affine") else dense_linear(x, linear.weight, bias)
+    if hasattr(linear, "affine"):
+        return linear.affine(x, bias)
+    return dense_linear(x, linear.weight.T if isinstance(linear, Conv1D) else linear.weight, bias)
+
+
+def _can_read(tensor: Tensor) -> bool:
+    """Whoever captures a graph bounds its ids and positions."""
+    return tensor.numel() > 0 and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def check_token_ids(ids: Tensor, vocab_size: int) -> None:
     """A split embedding would read a bad id as zeros, and a whole one on a GPU would wreck the CUDA context."""
     if ids.dtype not in (torch.int32, torch.int64):
         raise RequestError(f"Token ids must be integers, not {ids.dtype}.")
-    if ids.numel():
+    if _can_read(ids):
         for extreme in torch.stack(ids.aminmax()).tolist():
             if not 0 <= extreme < vocab_size:
                 raise RequestError(f"Token id {extreme} is outside the vocabulary (0 to {vocab_size - 1}).")
 
 
-def embed_share(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
+def embed_share(ids: Tensor, weight: Tensor, first_id: int, padding_id: int | None = None) -> Tensor:
     """The rows of the ids that this rank holds, and zeros for the others."""
     local = ids - first_id
     held = local.clamp(0, len(weight) - 1)
-    return F.embedding(held, weight).masked_fill((held != local)[..., None], 0)
+    padding = padding_id - first_id if padding_id is not None and 0 <= padding_id - first_id < len(weight) else None
+    return F.embedding(held, weight, padding).masked_fill((held != local)[..., None], 0)
 
 
-class _SlicedLinear(nn.Module):
+class SlicedLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         return affine(self, input, self.bias)  # type: ignore[arg-type]
 
 
 class SplitLayer(nn.Module):
+    """A layer whose forward has a collective."""
+
     group: Group
     shard: Shard  # of the weight
     weight: Tensor
     bias: Tensor | None
 
 
-class SummedLinear(SplitLayer):
+class InnerLayer(SplitLayer):
+    """It means nothing by itself: its input or its weights are slices of a larger unit's."""
+
+
+class SummedLinear(InnerLayer):
     def forward(self, x: Tensor) -> Tensor:
         total = summed(self.group, affine(self, x, None))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
-class SplitHead(SplitLayer):
+class GatheredLinear(SplitLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        return joined(self.group, affine(self, input, self.bias), self.shard, -1)
+
+
+class SpanningNorm(InnerLayer):
+    """Its statistics are of all the ranks' features. `shard` is its input's."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return joined(self.group, affine(self, x, self.bias), self.shard, -1)
+        return self.shard.cut(super().forward(joined(self.group, x, self.shard, -1)), -1).contiguous()
 
 
-class SplitEmbedding(SplitLayer):
+class SummedExperts(InnerLayer):
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.group.rank and (bias := self._parameters.get("down_proj_bias")) is not None:
+            vars(self)["down_proj_bias"] = bias * 0  # hides the parameter: the sum must hold it once
+        try:
+            return summed(self.group, super().forward(*args, **kwargs))
+        finally:
+            vars(self).pop("down_proj_bias", None)
+
+
+class SplitEmbedding(SplitLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         check_token_ids(input, self.shard.shape[0])
-        return summed(self.group, embed_share(input, self.weight, self.shard.span(0).start))
+        return summed(self.group, embed_share(input, self.weight, self.shard.span(0).start, self.padding_idx))
 
 
-class _CheckedPositions(nn.Embedding):
-    """Goes underneath a learned position table, so that one long request can't wreck the group's CUDA contexts."""
+class CheckedTable(nn.Embedding):
+    """A whole table, as of learned positions, in which one long request must not wreck the group's CUDA contexts."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.numel() and input.max() >= self.num_embeddings:
-            raise RequestError("The sequence is longer than the model's max_position_embeddings.")
+        if _can_read(input) and input.max() >= self.num_embeddings:
+            raise RequestError(
+                f"Index {input.max()} is past the end of a table of {self.num_embeddings}. "
+                "Is the sequence longer than the model's max_position_embeddings?"
+            )
         return super().forward(input)
-
-
-_LAYERS: dict[Role, type] = {
-    Role.EMBEDDING: SplitEmbedding,
-    Role.HEAD: SplitHead,
-    **dict.fromkeys(SUMMED, SummedLinear),
-}
-
-
-def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
-    """Makes a model that holds `plan`'s slices compute with them. A layer split by outputs needs no collective."""
-    for table in model.modules():
-        own: Any = type(table)
-        if isinstance(table, nn.Embedding) and own is not nn.Embedding:
-            table.__class__ = _mixed(own, _CheckedPositions, named_after=own)
-    for name, role in plan.roles.items():
-        module: Any = model.get_submodule(name)
-        shard = plan.tensors[f"{name}.weight"].shard
-        if role in _LAYERS:
-            mix_in(module, _LAYERS[role])
-            module.group, module.shard = group, shard
-        elif group.device.type == "cpu":
-            mix_in(module, _SlicedLinear)
-        if role not in (Role.EMBEDDING, Role.HEAD):
-            module.out_features, module.in_features = shard.local_shape
-        if role is Role.QUERY:
-            attention = model.get_submodule(name.rpartition(".")[0])
-            heads, kv_heads = len(plan.query_heads[plan.tp_rank]), len(plan.kv_heads[plan.tp_rank])
-            for attribute, value in {"num_heads": heads, "num_key_value_groups": heads // kv_heads}.items():
-                if hasattr(attention, attribute):
-                    setattr(attention, attribute, value)

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.sharding.blocks import make_blocks
-from hf_dsplugin.sharding.plan import Format, Plan, make_plan, max_tp_size
+from hf_dsplugin.sharding.plan import Format, Plan, make_plan
+from hf_dsplugin.sharding.survey import survey
 from hf_dsplugin.sharding.workspace import Workload, max_context, working_bytes
 
 
@@ -75,13 +76,14 @@ class Planner:
     ) -> None:
         self.resting = resting or Resting()
         self.model, self.formats, self.nodes, self.budgets, self.on_gpu = model, formats, nodes, budgets, on_gpu
+        self.survey = survey(model)
         self._plans: dict[tuple[int, int], Plan] = {}
         stored = model.state_dict().keys()
         self._buffers = sum(buffer.nbytes for name, buffer in model.named_buffers() if name not in stored)
 
     def plan(self, tp_size: int, tp_rank: int) -> Plan:
         if (tp_size, tp_rank) not in self._plans:
-            self._plans[tp_size, tp_rank] = make_plan(self.model, self.formats, tp_size, tp_rank)
+            self._plans[tp_size, tp_rank] = make_plan(self.model, self.formats, tp_size, tp_rank, self.survey)
         return self._plans[tp_size, tp_rank]
 
     def needs(self, tp_size: int, workload: Workload) -> list[Need]:
@@ -96,7 +98,7 @@ class Planner:
 
     def tp_sizes(self) -> list[int]:
         ranks = len(self.nodes)
-        return [size for size in range(1, min(ranks, max_tp_size(self.model)) + 1) if ranks % size == 0]
+        return [size for size in range(1, min(ranks, self.survey.max_tp_size) + 1) if ranks % size == 0]
 
     def smallest_tp_size(self, workload: Workload) -> int:
         """The smallest with room for the workload; else the smallest that holds the weights; else the largest."""

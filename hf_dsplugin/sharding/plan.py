@@ -13,10 +13,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.sharding.architectures import ARCHITECTURES, Architecture, Role, architecture_of, head_counts
-from hf_dsplugin.sharding.shard import Shard, scale, split_features, split_heads
+from hf_dsplugin.sharding.architectures import Architecture, Role
+from hf_dsplugin.sharding.shard import Shard, Spans, split_heads
+from hf_dsplugin.sharding.splitting import shards_of
+from hf_dsplugin.sharding.survey import Attention, Survey, survey
 
-SUMMED = (Role.ATTENTION_OUT, Role.MLP_OUT)
+_PACKED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # back to back, so one product serves them all
 
 
 class Part(NamedTuple):
@@ -63,8 +65,21 @@ class Plan:
     architecture: Architecture | None
     tensors: Mapping[str, TensorPlan]
     roles: Mapping[str, Role] = field(default_factory=dict)  # by module name
-    query_heads: tuple[range, ...] = ()  # by rank
-    kv_heads: tuple[range, ...] = ()
+    attention: tuple[Attention, ...] = ()  # the modules that are split by heads
+    spanning_norms: Mapping[str, Shard] = field(default_factory=dict)  # the shard of each one's input, by module name
+
+    @property
+    def query_heads(self) -> Spans:
+        """By rank, of the last attention; none if no attention is split by heads."""
+        return self._heads[0]
+
+    @property
+    def kv_heads(self) -> Spans:
+        return self._heads[1]
+
+    @cached_property
+    def _heads(self) -> tuple[Spans, Spans]:
+        return split_heads(*self.attention[-1][1:3], self.tp_size) if self.attention else ((), ())
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -72,7 +87,7 @@ class Plan:
 
     def packs(self, names: Collection[str]) -> list[list[str]]:
         """The names, grouped by what lies back to back in memory: the fast path sees a pack as one matrix."""
-        fused = self.architecture.fused if self.architecture else ()
+        fused = _PACKED if self.architecture else ()
         groups: dict[tuple[str, ...], None] = {}
         for name in names:
             *parent, module, attribute = f".{name}".split(".")
@@ -88,39 +103,44 @@ class Plan:
 
 
 def max_tp_size(model: PreTrainedModel) -> int:
-    return head_counts(model.config)[0] if architecture_of(type(model)) else 1
+    return survey(model).max_tp_size
 
 
-def make_plan(model: PreTrainedModel, formats: Mapping[str, Format], tp_size: int = 1, tp_rank: int = 0) -> Plan:
-    """`formats` gives the quantized weights, by name."""
-    architecture = architecture_of(type(model))
-    if architecture is None and tp_size > 1:
+def _check_size(model: PreTrainedModel, found: Survey, tp_size: int) -> None:
+    name = f"{type(model).__name__} ({model.config.model_type})"
+    if tp_size > 1 and (found.refusal or not found.architecture):
+        reason = found.refusal or "we don't know its layers, and register_family has not described them"
         raise UnsupportedError(
-            f"tp_size={tp_size}: {type(model).__name__} ({model.config.model_type}) can't be split. Tensor parallelism "
-            f"covers Transformers' own {', '.join(ARCHITECTURES)}. Any other model runs with tp_size=1, "
-            "and with zero_stage=3 if it is too big for one rank."
+            f"tp_size={tp_size}: {name} can't be split, as {reason}. Use tp_size=1, with zero_stage=3 if it is too big "
+            'for one rank; tp_size="auto" chooses between them.'
         )
-    if tp_size > max_tp_size(model):
-        raise UnsupportedError(f"tp_size={tp_size} exceeds this model's {max_tp_size(model)} attention heads.")
+    if tp_size > found.max_tp_size:
+        is_heads = any(attention.heads == found.max_tp_size for attention in found.attention.values())
+        what = "attention heads" if is_heads else "features in an MLP"
+        raise UnsupportedError(f"tp_size={tp_size} exceeds this model's {found.max_tp_size} {what}.")
 
+
+def make_plan(
+    model: PreTrainedModel,
+    formats: Mapping[str, Format],
+    tp_size: int = 1,
+    tp_rank: int = 0,
+    found: Survey | None = None,
+) -> Plan:
+    """`formats` gives the quantized weights, by name. `found` saves surveying the model again."""
+    found = found or survey(model)
+    _check_size(model, found, tp_size)
     roles: dict[str, Role] = {}
-    query_heads: tuple[range, ...] = ()
-    kv_heads: tuple[range, ...] = ()
     shards: dict[str, Shard] = {}
-    if architecture:
-        heads, kv_count, head_dim = head_counts(model.config)
-        query_heads, kv_heads = split_heads(heads, kv_count, tp_size)
-        by_head = {Role.QUERY: query_heads, Role.ATTENTION_OUT: query_heads, Role.KEY_VALUE: kv_heads}
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding) and (role := architecture.role_of(name)):
-                roles[name] = role
-                shape, dim = tuple(module.weight.shape), int(role in SUMMED)
-                spans = scale(by_head[role], head_dim) if role in by_head else split_features(shape[dim], tp_size)
-                shards[f"{name}.weight"] = Shard(shape, dim, (spans,), tp_rank)
-                if role not in SUMMED:  # a bias after a sum stays whole
-                    shards[f"{name}.bias"] = Shard(shape[:1], 0, (spans,), tp_rank)
+    for path, role in found.roles.items():
+        if own := dict(shards_of(model, path, role, found.attention.get(path), tp_size, tp_rank)):
+            roles[path] = role
+            shards |= own
 
     ties = model.all_tied_weights_keys
+    for target, source in ties.items():  # BERT's head has its bias under a second name
+        if shard := shards.get(target) or shards.get(source):
+            shards[target] = shards[source] = shard
     tables = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
     tables -= {source for target, source in ties.items() if target not in tables}
     tensors = {
@@ -136,7 +156,9 @@ def make_plan(model: PreTrainedModel, formats: Mapping[str, Format], tp_size: in
         for name, tensor in model.state_dict(keep_vars=True).items()
         if torch.is_tensor(tensor)
     }
-    return Plan(tp_size, tp_rank, architecture, tensors, roles, query_heads, kv_heads)
+    attention = tuple(dict.fromkeys(found.attention.values()))
+    spanning = {path: shard for path, shard in shards.items() if path not in tensors}
+    return Plan(tp_size, tp_rank, found.architecture, tensors, roles, attention, spanning)
 
 
 def _layer_of(name: str) -> str:

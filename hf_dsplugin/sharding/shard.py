@@ -70,12 +70,12 @@ class Shard:
     def join(self, parts: Iterable[Tensor], dim: int | None = None) -> Tensor:
         """The whole, from every rank's part, padded or not."""
         dim, parts = self.dim if dim is None else dim, list(parts)
-        pieces, offsets = [], [0] * len(parts)
-        for spans in self.sections:
-            for rank, width in enumerate(distinct_widths(spans)):
-                pieces.append(parts[rank].narrow(dim, offsets[rank], width))
-                offsets[rank] += len(spans[rank])
-        return torch.cat(pieces, dim) if pieces else parts[0]
+        pieces: dict[int, Tensor] = {}  # by where they start
+        for rank, held in enumerate(zip(*self.sections, strict=True)):
+            for span, offset in zip(held, accumulate(map(len, held), initial=0), strict=False):
+                if span:
+                    pieces.setdefault(span.start, parts[rank].narrow(dim, offset, len(span)))
+        return torch.cat([pieces[start] for start in sorted(pieces)], dim) if pieces else parts[0]
 
 
 def split_evenly(size: int, parts: int) -> tuple[range, ...]:
@@ -86,6 +86,10 @@ def split_evenly(size: int, parts: int) -> tuple[range, ...]:
 
 def scale(spans: tuple[range, ...], unit: int) -> tuple[range, ...]:
     return tuple(range(span.start * unit, span.stop * unit) for span in spans)
+
+
+def shift(spans: tuple[range, ...], offset: int) -> tuple[range, ...]:
+    return tuple(range(span.start + offset, span.stop + offset) for span in spans)
 
 
 def split_features(size: int, parts: int) -> tuple[range, ...]:
