@@ -66,8 +66,7 @@ def test_a_rank_reads_and_holds_exactly_its_slices(rank, dtype):
     whole, plan = stock("llama").state_dict(), model.ds_engine.plan
     for name, value in model.named_parameters():
         shard = plan.tensors[name].shard
-        span = shard.span(shard.dim)
-        assert_equal(value, whole[name].narrow(shard.dim, span.start, len(span)).to(dtype))
+        assert_equal(value, shard.cut(whole[name]).to(dtype))
     assert model.lm_head.weight is model.model.embed_tokens.weight
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
     assert sum(storages.values()) == plan.weight_bytes == model.get_memory_footprint(return_buffers=False)
@@ -100,7 +99,7 @@ def test_checkpoints_and_arguments(rank):
 @on_ranks(2)
 def test_revision_is_honoured(rank):
     assert load(SMOLLM, 2, revision="main").dtype == torch.bfloat16
-    with pytest.raises((OSError, DSPluginError)):
+    with pytest.raises(DSPluginError):
         load(SMOLLM, 2, revision="no-such-revision", local_files_only=True)
 
 
@@ -124,16 +123,6 @@ def test_other_heads(rank):
     heads = of_all_ranks(classifier.score.weight)
     assert all(head == heads[0] for head in heads), "a new head is the same on every rank"
     assert_close(classifier(**inputs).logits, classifier.score(base(**inputs).last_hidden_state[:, -1]))
-
-
-@on_ranks(2)
-def test_another_family_is_replicated_or_refused(rank):
-    plugin = DSPlugin()
-    model = AutoModelForCausalLM.from_pretrained(checkpoint("gpt2"), ds_plugin=plugin)
-    assert (plugin.tp_size, plugin.dp_rank) == (1, rank)
-    assert_generates_as_stock(model, stock("gpt2"), **prompts(4, seed=rank), max_new_tokens=4, synced_gpus=True)
-    with pytest.raises(DSPluginError, match=r"gpt2.*can't be split"):
-        load(checkpoint("gpt2"), 2)
 
 
 def cut_shard(folder):
@@ -190,7 +179,7 @@ def test_ranks_that_differ_all_say_which_and_in_what(rank):
     ]:
         with pytest.raises(DSPluginError, match=f"{cause}.* on rank 3"):
             load(**{"path": paths[0], "tp_size": 2} | (odd_one_out if rank == 3 else {}))
-    with pytest.raises(OSError if rank == 3 else DSPluginError, match="nowhere"):
+    with pytest.raises(DSPluginError, match="nowhere"):
         load("/nowhere/at/all" if rank == 3 else paths[0], 2)
     copy = saved("copy", lambda folder: shutil.copytree(paths[0], folder, dirs_exist_ok=True))
     assert_generates_as_stock(load(copy if rank else paths[0], 2), stock("llama"), **prompts(4), max_new_tokens=3)

@@ -39,4 +39,4 @@ def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
                 sizes = ("nx", "nf") if isinstance(module, Conv1D) else ("out_features", "in_features")
                 vars(module).update(zip(sizes, weight.shard.local_shape, strict=True))
         if isinstance(module, layers.SplitLayer):
-            module.group, module.shard = group, plan.spanning_norms.get(path) or (weight and weight.shard)
+            vars(module).update(group=group, shard=weight and plan.spanning_norms.get(path, weight.shard))

@@ -20,7 +20,7 @@ def _attention(under: str, out: str = "o_proj") -> Roles:
     """The names that most families use."""
     return _roles(
         under,
-        query="q_proj q_b_proj q_gate_proj kv_b_proj g_proj gate_proj q_norm q_layernorm query_layernorm sinks",
+        query="q_proj q_b_proj q_gate_proj kv_b_proj q_norm q_layernorm query_layernorm sinks",
         key_value="k_proj v_proj k_norm k_layernorm key_layernorm v_norm",
         attention_out=out,
         whole="q_a_proj q_a_layernorm kv_a_proj_with_mqa kv_a_layernorm k_rope_only_layernorm indexer",
@@ -33,7 +33,7 @@ def _mlp(up: str, down: str, under: str = "") -> Roles:
 
 _GATED_MLP = _mlp("gate_proj up_proj", "down_proj")
 _GATE_UP = _roles(gate_up="gate_up_proj", mlp_out="down_proj")
-_LLAMA = _attention("self_attn")
+_LLAMA = _attention("self_attn") | _roles("self_attn", query="g_proj gate_proj")  # some gate each head's result
 _FC = _mlp("fc1", "fc2")
 _BART = _attention("self_attn", "out_proj") | _attention("encoder_attn", "out_proj") | _FC
 _GPT_MLP = _mlp("c_fc", "c_proj", "mlp")
