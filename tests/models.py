@@ -62,6 +62,7 @@ CONFIGS = {
     "opt": ("opt", {"ffn_dim": 90, "word_embed_proj_dim": 48, "max_position_embeddings": 160}),
     "deep": ("llama", _LLAMA | {"num_hidden_layers": 8, "vocab_size": 1001}),  # its embedding outweighs two layers
     "gpt2": ("gpt2", {"max_position_embeddings": 64}),
+    "ctrl": ("ctrl", {"dff": 90, "max_position_embeddings": 64}),  # a family that we can't split
     "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4, "intermediate_size": 96}),
     "gemma2": ("gemma2", _LLAMA | {"vocab_size": 1001}),
     "mamba": ("mamba", {"state_size": 4}),

@@ -49,7 +49,7 @@ def test_generate_refuses_before_it_starts_ranks(tmp_path):
         ([tmp_path, "Hi"], "config.json"),
         ([tmp_path / "vit", "Hi"], "not a causal language model"),
         ([chat_model(), "Hi", "--tp-size", 10], "tp_size=10 exceeds this model's 9 attention heads"),
-        ([checkpoint("gpt2"), "Hi", "--tp-size", 2], "can't be split"),
+        ([checkpoint("ctrl"), "Hi", "--tp-size", 2], "can't be split"),
         ([checkpoint("llama"), "Hi"], "tokenizer"),
         ([checkpoint("opt"), "Hi"], "tokenizer"),
         ([chat_model(), ""], "The prompt is empty"),
@@ -129,12 +129,12 @@ def test_a_context_beyond_the_models_own_does_not_fit(plan):
     assert (report["context_fits"], report["longest_context"]) == (False, 131072)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "ctrl"])
 def test_the_default_is_this_machine(plan, family):
     status, report = plan(model=checkpoint(family))
     assert status == 0 and len(report["ranks"]) == max(1, torch.cuda.device_count())
     assert report["ranks"][0]["weights"] == sum(parameter.nbytes for parameter in stock(family).parameters())
-    assert ("not counted" in " ".join(run("plan", checkpoint(family))[1].split())) == (family == "gpt2")
+    assert ("not counted" in " ".join(run("plan", checkpoint(family))[1].split())) == (family == "ctrl")
 
 
 @pytest.mark.parametrize(

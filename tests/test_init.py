@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
-from transformers import AutoModelForCausalLM, MambaConfig
+from transformers import AutoModelForCausalLM, CTRLConfig
 
 from hf_dsplugin import DSPlugin
 from hf_dsplugin.settings import Settings
@@ -54,8 +54,8 @@ def test_the_default_is_this_machine():
 
 
 def test_a_family_that_cannot_be_split_gets_zero3():
-    MambaConfig(hidden_size=4096, num_hidden_layers=64, dtype="bfloat16").save_pretrained("mamba")
-    assert run("init", "mamba", "--gpus-per-node", 4, "--gpu-memory", "8GB")[0] == 0
+    CTRLConfig(n_embd=4096, dtype="bfloat16").save_pretrained("ctrl")
+    assert run("init", "ctrl", "--gpus-per-node", 4, "--gpu-memory", "8GB")[0] == 0
     assert written() == (Settings(1, zero_stage=3), 4)
 
 

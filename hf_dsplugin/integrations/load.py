@@ -5,7 +5,6 @@ import copy
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,9 +50,10 @@ from hf_dsplugin.quantization.config import (
 from hf_dsplugin.settings import parse_size
 from hf_dsplugin.sharding.adapting import split_layers
 from hf_dsplugin.sharding.layers import mix_in
-from hf_dsplugin.sharding.layout import choose_tp_size
+from hf_dsplugin.sharding.layout import check_fit, choose_layout
 from hf_dsplugin.sharding.memory import Planner, Resting, available_bytes
 from hf_dsplugin.sharding.plan import Plan, make_plan
+from hf_dsplugin.sharding.workspace import Workload
 from hf_dsplugin.zero3.loading import load_paged
 from hf_dsplugin.zero3.pager import Pager
 from hf_dsplugin.zero3.weights import install_stand_ins
@@ -214,12 +214,9 @@ class Load:
 
     def _choose_layout(self, model: Any) -> tuple[Planner, Mesh]:
         world, formats = self._world, weight_formats(model, self._quantization)
-        planned = partial(Planner, model, formats, world.nodes, self._budgets, world.device.type == "cuda")
-        planner = planned(self._resting)
-        is_left_whole = self._settings.tp_size == "auto" and planner.survey.max_tp_size == 1
-        if is_left_whole and not planner.weights_fit(1):
-            planner = planned(replace(self._resting, partitioned=True))
-        tp_size = choose_tp_size(planner, self._plugin.tp_size, partial(smaller_formats, model, self._quantization))
+        planner = Planner(model, formats, world.nodes, self._budgets, world.device.type == "cuda", self._resting)
+        planner, tp_size = choose_layout(planner, self._plugin.tp_size, Workload.default_for(model))
+        check_fit(planner, tp_size, partial(smaller_formats, model, self._quantization))
         return planner, Mesh.arrange(world.nodes, tp_size)
 
     def _finish(self, model: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from hf_dsplugin.errors import DoesNotFitError
 from hf_dsplugin.sharding.memory import Planner, size_text
-from hf_dsplugin.sharding.plan import Format, max_tp_size
+from hf_dsplugin.sharding.plan import Format
 from hf_dsplugin.sharding.workspace import Workload
 
 Alternatives = Callable[[], Mapping[str, Mapping[str, Format]]]  # smaller formats, by the setting that asks for them
@@ -18,7 +18,7 @@ def choose_layout(planner: Planner, requested: int | Literal["auto"], workload: 
         planner.plan(requested, 0)  # a model that can't be split says so before the number of ranks is questioned
         return planner, requested
     tp_size = planner.smallest_tp_size(workload)
-    if max_tp_size(planner.model) == 1 and not planner.weights_fit(1):
+    if planner.survey.max_tp_size == 1 and not planner.weights_fit(1):
         resting = replace(planner.resting, partitioned=True)
         partitioned = Planner(planner.model, planner.formats, planner.nodes, planner.budgets, planner.on_gpu, resting)
         if partitioned.weights_fit(1):
@@ -26,16 +26,10 @@ def choose_layout(planner: Planner, requested: int | Literal["auto"], workload: 
     return planner, tp_size
 
 
-def choose_tp_size(planner: Planner, requested: int | Literal["auto"], alternatives: Alternatives) -> int:
-    workload = Workload.default_for(planner.model)
-    if requested == "auto":
-        tp_size = planner.smallest_tp_size(workload)
-    else:
-        tp_size = requested
-        planner.plan(tp_size, 0)  # a model that can't be split says so before the number of ranks is questioned
+def check_fit(planner: Planner, tp_size: int, alternatives: Alternatives) -> None:
     if planner.weights_fit(tp_size):
-        return tp_size
-    needs = planner.needs(tp_size, workload)
+        return
+    needs = planner.needs(tp_size, Workload())
     rank = max(range(len(needs)), key=lambda rank: needs[rank].resident - planner.budgets[rank])
     raise DoesNotFitError(
         f"The weights don't fit: with tp_size={tp_size}, rank {rank} needs {size_text(needs[rank].resident)} and has "
@@ -61,7 +55,7 @@ def _cures(planner: Planner, alternatives: Alternatives) -> Iterator[str]:
         if size := next((size for size in other.tp_sizes() if other.weights_fit(size)), None):
             yield f"{setting} with tp_size={size}" if setting else f"tp_size={size}"
     size = 2 * ranks
-    while size <= max_tp_size(model):
+    while size <= planner.survey.max_tp_size:
         if Planner(model, planner.formats, [""] * size, [min(planner.budgets)] * size).weights_fit(size):
             yield f"{size} ranks with tp_size={size}"
             return
