@@ -157,3 +157,7 @@ def assert_generates_as_stock(model, oracle, seed=0, **kwargs):
 
 def cache_of(output):
     return next(value for value in output.values() if hasattr(value, "layers"))
+
+
+def assert_same_weights(ours, theirs):
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0, equal_nan=True)

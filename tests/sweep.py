@@ -19,7 +19,7 @@ from transformers.models.auto import modeling_auto
 
 from hf_dsplugin import DSPlugin
 from hf_dsplugin.errors import UnsupportedError
-from tests.models import DEVICE, assert_equal, save, saved
+from tests.models import DEVICE, assert_equal, assert_same_weights, save, saved
 from tests.ranks import Ranks
 from tests.tiny import tiny_config, tiny_model
 
@@ -63,6 +63,8 @@ def compare(rank, kind, path, settings):
     for ours, theirs in zip(tensors, stock_tensors, strict=True):
         spread = theirs.std().nan_to_num(1).item() if theirs.numel() > 1 else 1
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3 * spread)
+    model.save_pretrained(copy := f"{path}-saved")
+    assert_same_weights(auto_class.from_pretrained(copy, ds_plugin=False).to(DEVICE), oracle)
     return model.get_memory_footprint(return_buffers=False) / oracle.get_memory_footprint(return_buffers=False)
 
 

@@ -225,7 +225,6 @@ def test_what_would_be_wrong_on_slices_is_refused(rank):
     model = load(checkpoint("llama"), 2)
     hidden = torch.zeros(1, 72, device=DEVICE)
     for action, cause in [
-        (lambda: model.save_pretrained("unused"), "save_pretrained"),
         (model.state_dict, "state_dict"),
         (lambda: model.resize_token_embeddings(300), "resize_token_embeddings"),
         (lambda: copy.deepcopy(model), "copied"),

@@ -1,5 +1,7 @@
-import json
+import http.server
+import re
 import shutil
+import threading
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -200,18 +202,125 @@ def test_a_slow_node_is_waited_for_past_the_timeout_and_named(rank):
 
 
 @on_ranks(1)
-def test_one_rank_saves_a_standard_checkpoint(rank):
-    path = saved("saved-again", load(checkpoint("llama"), 1).save_pretrained)
-    assert json.loads(Path(path, "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
-    torch.testing.assert_close(
-        AutoModelForCausalLM.from_pretrained(path).to(DEVICE).state_dict(), stock("llama").state_dict(), atol=0, rtol=0
-    )
-
-
-@on_ranks(1)
 def test_without_the_argument_everything_is_stock(rank):
     for kwargs in ({}, {"ds_plugin": False}, {"ds_plugin": None}):
         model = AutoModelForCausalLM.from_pretrained(checkpoint("llama"), **kwargs)
         assert type(model) is transformers.LlamaForCausalLM and not hasattr(model, "ds_engine")
     with pytest.raises(DSPluginError, match="must be a DSPlugin"):
         AutoModelForCausalLM.from_pretrained(checkpoint("llama"), ds_plugin={"tp_size": 1})
+
+
+def test_stored_experts_read_as_one_stack():
+    experts = [Stored("", Path(), torch.int64, (2, 3), block.contiguous) for block in torch.arange(24).view(4, 2, 3)]
+    stack = Stored("", Path(), torch.int64, (2, 4, 3), tuple(experts))
+    assert_equal(stack.read_whole(), torch.arange(24).view(2, 4, 3))
+    piece = stack.read(range(1, 7), range(1, 3), torch.empty(96, dtype=torch.uint8))
+    assert_equal(piece, torch.arange(24).view(8, 3)[1:7, 1:])
+
+
+@on_ranks(2)
+def test_experts_are_sliced_before_they_are_stacked_and_may_come_stacked(rank):
+    with patch.object(Stored, "read", autospec=True, side_effect=Stored.read) as read:
+        model = load(checkpoint("mixtral"), 2, dtype=torch.bfloat16)
+    reads = [call.args for call in read.call_args_list if call.args[0].dtype == torch.float32]
+    from_files = sum(len(rows) * len(columns) for stored, rows, columns, _ in reads if isinstance(stored.source, int))
+    assert from_files == model.num_parameters() < 0.52 * stock("mixtral").num_parameters()
+    stacked = saved("stacked", lambda folder: save(build("mixtral"), folder, save_original_format=False))
+    assert_generates_as_stock(load(stacked, 2), stock("mixtral"), **prompts(4), max_new_tokens=4)
+
+
+@on_ranks(2)
+def test_old_names_and_an_extra_prefix(rank):
+    def write(folder):
+        model = build("bert", auto_class=transformers.AutoModelForMaskedLM)
+        model.config.save_pretrained(folder)
+        names = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+        old = {re.sub("|".join(names), lambda m: names[m[0]], key): value for key, value in model.state_dict().items()}
+        torch.save(old, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+
+    path = saved("old-bert", write)
+    for auto_class in (transformers.AutoModelForMaskedLM, AutoModel):
+        model, oracle = auto_class.from_pretrained(path, ds_plugin=DSPlugin(2)), auto_class.from_pretrained(path)
+        assert_close(model(**prompts(5))[0], oracle.to(DEVICE)(**prompts(5))[0])
+
+
+@on_ranks(2)
+def test_offline_mode_uses_the_cache_and_names_what_it_lacks(rank):
+    transformers.utils.cached_file("distilbert/distilgpt2", "model.safetensors")
+    transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), patch("socket.create_connection") as connect:
+        assert load("distilbert/distilgpt2", 2).config.n_layer == 6
+        with pytest.raises(DSPluginError, match="distilbert/distilgtp2"):
+            load("distilbert/distilgtp2", 2)
+    assert not connect.called
+
+
+def with_index(change):
+    def write(folder):
+        shutil.copytree(checkpoint("llama"), folder, dirs_exist_ok=True)
+        index = folder / "model.safetensors.index.json"
+        index.write_text(change(index.read_text()))
+
+    return write
+
+
+def without_shard(folder):
+    shutil.copytree(checkpoint("llama"), folder, dirs_exist_ok=True)
+    next(folder.glob("model-00002*")).unlink()
+
+
+def without(part):
+    return lambda tensors: {key: value for key, value in tensors.items() if part not in key}
+
+
+@on_ranks(2)
+def test_broken_indexes_shards_and_experts_are_named_on_every_rank(rank):
+    expert, good = "layers.1.block_sparse_moe.experts.2.w3.weight", Path(checkpoint("llama"))
+    for path, cause in [
+        (
+            saved("up", with_index(lambda text: text.replace('"model-', f'"../{good.name}/model-'))),
+            "outside",
+        ),
+        (saved("absolute", with_index(lambda text: text.replace('"model-', f'"{good}/model-'))), "outside"),
+        (saved("cut-index", with_index(lambda text: text[:50])), "index"),
+        (saved("other-index", with_index(lambda text: "[]")), "index"),
+        (saved("no-shard", without_shard), "model-00002-of"),
+        (saved("no-weights", build("llama").config.save_pretrained), "model.safetensors"),
+        (edited("no-expert", without(expert), "mixtral"), f"lacks model.{expert}"),
+        (
+            edited("odd-expert", lambda old: old | {f"model.{expert}": torch.ones(3, 3)}, "mixtral"),
+            rf"{expert}.*\(3, 3",
+        ),
+        (edited("no-head", without("lm_head"), "mistral"), "lacks lm_head.weight"),
+        (edited("no-unknown", without("h.1.ffn.0.bias"), "ctrl"), "lacks transformer.h.1.ffn.0.bias"),
+    ]:
+        with pytest.raises(DSPluginError, match=cause):
+            load(path, "auto")
+
+
+@on_ranks(2)
+def test_a_gated_or_misspelt_repository_is_named_on_every_rank(rank):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(403 if "gated" in self.path else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        with (
+            patch("huggingface_hub.constants.ENDPOINT", url),
+            patch(
+                "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE",
+                url + "/{repo_id}/resolve/{revision}/{filename}",
+            ),
+            patch("huggingface_hub.hf_api.api.endpoint", url),
+        ):
+            for name, cause in [("someone/gated", "gated repo"), ("someone/misspelt", "not a valid model identifier")]:
+                with pytest.raises(DSPluginError, match=f"(?s){name}.*{cause}"):
+                    load(name, 2)
+        server.shutdown()

@@ -8,15 +8,47 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_dsplugin import DSPluginError
+from hf_dsplugin.checkpoint.loading import _rectangles
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.quantization.four_bit import BLOCK, NESTED_BLOCK, FourBit
-from hf_dsplugin.sharding.shard import Shard, distinct_widths, split_evenly, split_features, split_heads
+from hf_dsplugin.sharding.shard import Shard, distinct_widths, shift, split_evenly, split_features, split_heads
+from hf_dsplugin.sharding.splitting import fused_heads
 
 PARTS = st.integers(1, 16)
 
 
 def joined(spans):
     return [index for span in spans for index in span]
+
+
+@given(st.integers(1, 6), st.integers(1, 5), st.booleans(), st.data())
+def test_a_fused_projection_keeps_its_layout_on_each_rank(kv_heads, group, by_group, data):
+    def layout(queries, keys):
+        labels = [("q", head) for head in queries] + [(kind, head) for kind in "kv" for head in keys]
+        return (
+            sorted(labels, key=lambda label: label[1] // group if label[0] == "q" else label[1]) if by_group else labels
+        )
+
+    heads = kv_heads * group
+    parts, whole = data.draw(st.integers(1, heads)), layout(range(heads), range(kv_heads))
+    shards = [Shard((len(whole),), 0, fused_heads(heads, kv_heads, parts, by_group), rank) for rank in range(parts)]
+    pieces = [shard.cut(torch.arange(len(whole))) for shard in shards]
+    for piece, *own in zip(pieces, *split_heads(heads, kv_heads, parts), strict=True):
+        assert [whole[index] for index in piece] == layout(*own)
+    assert shards[0].join(map(Shard.padded, shards, pieces)).tolist() == list(range(len(whole)))
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 3), st.data())
+def test_the_loaders_rectangles_are_the_shard(shape, sections, parts, data):
+    dim = data.draw(st.integers(0, len(shape) - 1))
+    length = shape[dim] + parts
+    shape[dim] = length * sections
+    spans = tuple(shift(split_evenly(length, parts), length * section) for section in range(sections))
+    shard, whole = Shard(tuple(shape), dim, spans, data.draw(st.integers(0, parts - 1))), torch.rand(shape)
+    local, matrix = torch.zeros(shard.local_shape), whole.view(-1, shape[-1] if len(shape) > 1 else 1)
+    for rows, columns, target in _rectangles(shard, local):
+        target.copy_(matrix[rows.start : rows.stop, columns.start : columns.stop])
+    assert torch.equal(local, shard.cut(whole))
 
 
 def cut(tensor, shard):

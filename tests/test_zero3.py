@@ -265,7 +265,7 @@ def test_weights_can_be_read_but_not_changed(rank):
     assert_equal(model.lm_head.weight.T + 0, oracle.lm_head.weight.T)
     assert model.to(DEVICE).eval().requires_grad_(False) is model and model.device == oracle.device
     assert model.num_parameters() == oracle.num_parameters() and "PagedWeight" in repr(model.lm_head.weight)
-    for action in (model.half, lambda: model.lm_head.weight.data.mul_(2), lambda: model.save_pretrained("unused")):
+    for action in (model.half, lambda: model.lm_head.weight.data.mul_(2)):
         with pytest.raises(DSPluginError, match="zero_stage=3"):
             action()
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from hf_dsplugin.errors import CheckpointError
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -143,9 +143,7 @@ def _list_safetensors(path: Path) -> list[Stored]:
         header.pop("__metadata__", None)
         start, version = file.tell(), _version(file)
         return [
-            Stored(
-                name, path, _DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0], version
-            )
+            Stored(name, path, DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0], version)
             for name, entry in header.items()
         ]
 

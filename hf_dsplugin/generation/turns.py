@@ -29,20 +29,26 @@ _PORTABLE = [
     WatermarkingConfig,
     *(
         value
-        for module in (cache_utils, modeling_outputs)
-        for name, value in vars(module).items()
-        if isinstance(value, type) and value.__module__ == module.__name__ and "Quantized" not in name
+        for name, value in vars(cache_utils).items()
+        if isinstance(value, type) and value.__module__ == cache_utils.__name__ and "Quantized" not in name
     ),
 ]
 
 
 def pack(arguments: dict[str, Any]) -> bytes:
     """Tensors, plain data, generation configs and caches. Anything else is refused by name."""
+    # Such as `encoder_outputs`. A safe load can't rebuild a subclass of dict.
+    outputs = {
+        name: type(value).__name__
+        for name, value in arguments["kwargs"].items()
+        if type(value).__module__ == modeling_outputs.__name__
+    }
+    kwargs = {name: dict(value) if name in outputs else value for name, value in arguments["kwargs"].items()}
     try:
-        return _dumps(arguments)
+        return _dumps((arguments | {"kwargs": kwargs}, outputs))
     except (pickle.PickleError, TypeError, AttributeError) as error:
         reason = str(error)
-    for name, value in arguments["kwargs"].items():
+    for name, value in kwargs.items():
         try:
             _dumps(value)
         except (pickle.PickleError, TypeError, AttributeError):
@@ -62,7 +68,9 @@ def _dumps(value: Any) -> bytes:
 
 def unpack(payload: bytes, device: torch.device) -> dict[str, Any]:
     with torch.serialization.safe_globals(_PORTABLE):
-        arguments = torch.load(io.BytesIO(payload), map_location=device, weights_only=True)
+        arguments, outputs = torch.load(io.BytesIO(payload), map_location=device, weights_only=True)
+    for name, kind in outputs.items():
+        arguments["kwargs"][name] = getattr(modeling_outputs, kind)(**arguments["kwargs"][name])
     for cache in caches_in(arguments["kwargs"].values()):
         for layer in cache.layers:
             layer.device = device  # it recorded the sender's

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig, GenerationMixin, PreTrainedConfig
+from transformers import BitsAndBytesConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as hf_logging
 
 from hf_dsplugin.checkpoint.loading import Loader, install
@@ -30,6 +31,7 @@ from hf_dsplugin.integrations.arguments import check_arguments
 from hf_dsplugin.integrations.generate import Generation
 from hf_dsplugin.integrations.partial import mark_partial
 from hf_dsplugin.integrations.quantized import mark_quantized
+from hf_dsplugin.integrations.saving import Saving
 from hf_dsplugin.integrations.weights import (
     apply_dtype_plan,
     loading_report,
@@ -174,6 +176,7 @@ class Load:
         self._resting = planner.resting
         plan = planner.plan(mesh.tp_size, mesh.tp_rank(world.rank))
         self._placed = plan, world.tp_group(mesh)
+        world.channel.agree({"how it is split (register_family)": zlib.crc32(str(planner.survey.roles).encode())})
         # Whatever stock goes on to initialise at random is the same on every rank.
         randomness = world.channel.share(state_for_request(world.device, 0) if world.rank == 0 else None)[0]
         self._cleanup.enter_context(drawing_from(randomness, world.device))
@@ -230,6 +233,11 @@ class Load:
         if self._pager:
             # TP peers hold different rows of an embedding, but must fetch in the same order.
             install_stand_ins(model, self._pager, looks_up_sparsely=group.size == 1)
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_meta:
+                raise CheckpointError(
+                    f"Neither the checkpoint of {self._source} nor the model's code gives {name} a value."
+                )
         if isinstance(model, GenerationMixin):
             mix_in(model, Generation)
         engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
@@ -237,6 +245,9 @@ class Load:
         if group.size > 1 or self._pager:
             mark_partial(model, engine)
             entry_points.guard(model, engine)
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and hasattr(part, "ds_engine"):
+                mix_in(part, Saving)
         self._plugin.settle_tp_size(group.size)
         self._world.latest_tp_size = group.size
 

@@ -69,12 +69,25 @@ class _Paged:
 class _Sliced:
     state_dict = _refused("state_dict")  # it would pass slices off under the whole tensors' names
 
+    def _apply(self: Any, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if (device := change(torch.empty(0, device=self.ds_engine.group.device)).device) != self.ds_engine.group.device:
+            raise UnsupportedError(f"A split model can't be moved to {device}: its ranks are linked where they are.")
+        return super()._apply(change, recurse)  # type: ignore[misc]
+
 
 class _Partial:
-    save_pretrained = _refused("save_pretrained")
     push_to_hub = _refused("push_to_hub")
-    resize_token_embeddings = _refused("resize_token_embeddings")
     load_adapter = _refused("load_adapter")
     add_adapter = _refused("add_adapter")
     generate_batch = _refused("generate_batch")
     init_continuous_batching = _refused("init_continuous_batching")
+
+    def resize_token_embeddings(self: Any, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Scripts often call it with the size that the model already has."""
+        table = self.get_input_embeddings()
+        multiple = (args[0] if args else kwargs.get("pad_to_multiple_of")) or 1
+        if new_num_tokens not in (None, table.num_embeddings) or table.num_embeddings % multiple:
+            raise UnsupportedError(
+                "resize_token_embeddings can't change a split or paged model. Resize it in one process, and save it."
+            )
+        return table

@@ -55,6 +55,7 @@ def under_model_names(stored: Mapping[str, Stored], model: Any, plan: Plan, mapp
             conversions.add(name, pattern, stored[key])
         else:
             renamed[name.removesuffix("weight") + suffix[0] if suffix else name] = stored[key]
+    model._weight_conversions = [step for step in transforms if step.was_used()]  # saving undoes them
     return renamed | conversions.results()
 
 

@@ -130,6 +130,8 @@ class FourBitLinear(nn.Module):
         state = self._state(self.format.compute_dtype)
         state.code = get_4bit_type(self.format.quant_type, device=self.weight.device)
         destination[f"{prefix}weight"] = self.weight.detach().view(-1, 1)
-        destination.update({f"{prefix}weight.{key}": value for key, value in state.as_dict(packed=True).items()})
+        for key, value in state.as_dict(packed=True).items():
+            is_json = key.startswith("quant_state.")  # padded, as a file is laid out before any value is known
+            destination[f"{prefix}weight.{key}"] = F.pad(value, (0, -len(value) % 512), value=32) if is_json else value
         if self.bias is not None:
             destination[f"{prefix}bias"] = self.bias if keep_vars else self.bias.detach()

@@ -38,6 +38,7 @@ class Architecture:
     per_head_arguments: tuple[str, ...] = ()  # of attention's forward, such as ALiBi's slopes
     whole_vocabulary: bool = False  # its code reads the embedding's weight directly
     refused_settings: tuple[str, ...] = ()  # of its config: they make it compute around its layers' forward
+    required: tuple[str, ...] = ()  # the names that a user gave, each of which must match
 
     def role_of(self, name: str) -> Role | None:
         """The longest match counts."""

@@ -102,7 +102,9 @@ def register_family(model_type: str, roles: Mapping[str, str] | None = None, *, 
             raise unknown_name("role", str(role), known)
     base = FAMILIES[like] if like else Architecture()
     own = {name: Role[role.upper()] for name, role in (roles or {}).items()}
-    _registered[model_type] = replace(base, roles={**(_GATED_MLP if like else {}), **base.roles, **own})
+    _registered[model_type] = replace(
+        base, roles={**(_GATED_MLP if like else {}), **base.roles, **own}, required=(*own,)
+    )
 
 
 def registered(model: PreTrainedModel) -> Architecture | None:

@@ -150,7 +150,7 @@ def make_plan(
             shards.get(name, Shard(tuple(tensor.shape))),
             formats.get(name),
             ties.get(name),
-            _layer_of(name) if isinstance(tensor, nn.Parameter) else None,
+            layer_of(name) if isinstance(tensor, nn.Parameter) else None,
             name in tables,
         )
         for name, tensor in model.state_dict(keep_vars=True).items()
@@ -161,6 +161,6 @@ def make_plan(
     return Plan(tp_size, tp_rank, found.architecture, tensors, roles, attention, spanning)
 
 
-def _layer_of(name: str) -> str:
+def layer_of(name: str) -> str:
     numbered = re.match(r"(.*?\.\d+)\.", f".{name}")
     return numbered[1] if numbered else f".{name}".rpartition(".")[0] or "."

@@ -70,12 +70,17 @@ class Shard:
     def join(self, parts: Iterable[Tensor], dim: int | None = None) -> Tensor:
         """The whole, from every rank's part, padded or not."""
         dim, parts = self.dim if dim is None else dim, list(parts)
-        pieces: dict[int, Tensor] = {}  # by where they start
-        for rank, held in enumerate(zip(*self.sections, strict=True)):
-            for span, offset in zip(held, accumulate(map(len, held), initial=0), strict=False):
-                if span:
-                    pieces.setdefault(span.start, parts[rank].narrow(dim, offset, len(span)))
-        return torch.cat([pieces[start] for start in sorted(pieces)], dim) if pieces else parts[0]
+        held = [
+            (span, rank, offset)
+            for rank, spans in enumerate(zip(*self.sections, strict=True))
+            for span, offset in zip(spans, accumulate(map(len, spans), initial=0), strict=False)
+        ]
+        pieces, end = [], 0
+        for span, rank, offset in sorted(held, key=lambda entry: entry[0].start):
+            if span.stop > end:  # spans repeat for a KV head, and overlap where 4-bit blocks widen them
+                pieces.append(parts[rank].narrow(dim, offset + end - span.start, span.stop - end))
+                end = span.stop
+        return torch.cat(pieces, dim) if pieces else parts[0]
 
 
 def split_evenly(size: int, parts: int) -> tuple[range, ...]:

@@ -13,10 +13,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hf_dsplugin.errors import SettingError
 from hf_dsplugin.sharding.architectures import ATTENTION_IN, MLP_IN, SUMMED, Architecture, Role, family_of
 from hf_dsplugin.sharding.families import architecture_of, registered
 
-_HEAD_WIDTH = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
+_HEAD_WIDTH = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "depth")
 KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
 
 
@@ -63,6 +64,8 @@ def parent_of(path: str) -> str:
 def survey(model: PreTrainedModel) -> Survey:
     if not (family_of(type(model)) or registered(model)):
         return Survey()
+    if own := registered(model):
+        _check_names(model, own)
     found, modules = Survey(), dict(model.named_modules())
     widths: list[int] = []
     parts = list(_described_parts(modules))
@@ -96,6 +99,14 @@ def _described_parts(modules: dict[str, Any]) -> Iterator[tuple[Any, Architectur
         is_wanted = hasattr(owner.config, "vocab_size") or owner.config is modules[""].config
         if is_wanted and (architecture := architecture_of(owner)):
             yield owner, architecture, paths
+
+
+def _check_names(owner: Any, architecture: Architecture) -> None:
+    """A misspelt name would leave its layer whole, in silence."""
+    for name in architecture.required:
+        alone = Architecture({name: architecture.roles[name]})
+        if not any(alone.role_of(path) for path, _ in (*owner.named_modules(), *owner.named_parameters())):
+            raise SettingError(f"register_family names {name!r}, but {type(owner).__name__} has no such module.")
 
 
 def _is_stack_of_experts(module: Any) -> bool:

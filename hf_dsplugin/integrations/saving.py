@@ -1,0 +1,138 @@
+"""`save_pretrained` under any layout. Stock writes all but the weights of a model that no rank holds whole."""
+
+import contextlib
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_state_dict_into_shards_factory
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+
+from hf_dsplugin.checkpoint.replacing import replacing, weight_files
+from hf_dsplugin.checkpoint.writing import write_safetensors
+from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed.world import join
+from hf_dsplugin.errors import CheckpointError, RankError, UnsupportedError
+from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.generation.wholes import State, Wholes
+
+WAIT_FOR_OTHERS = 15  # seconds. Many scripts save on rank 0 alone, while the others wait for it in a barrier
+
+_SIGNATURE = inspect.signature(PreTrainedModel.save_pretrained)
+_without_weights = ContextVar("without_weights", default=False)
+
+
+class Saving:
+    @wraps(PreTrainedModel.save_pretrained)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = _SIGNATURE.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        options = {**bound.arguments, **bound.kwargs}
+        folder = Path(options["save_directory"])
+        for name in ("self", "save_directory", "kwargs"):
+            del options[name]
+        if options["push_to_hub"]:
+            options.setdefault("repo_id", folder.name)  # stock would name it after the draft
+        stock, engine = partial(super().save_pretrained, **options), self.ds_engine  # type: ignore[misc]
+        writes = self.should_save_on_this_rank(options["is_main_process"])
+        if options["state_dict"] is not None:
+            _refuse_slices(options["state_dict"], engine)
+        elif engine.group.size > 1 or engine.pager:
+            with _on_every_rank(engine, folder):
+                _save_together(self, folder if writes else None, stock, options)
+            return
+        if writes:
+            with replacing(folder, options["variant"]) as draft:
+                stock(draft)
+
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return {} if _without_weights.get() else super().state_dict(*args, **kwargs)  # type: ignore[misc]
+
+
+def _refuse_slices(state: State, engine: Engine) -> None:
+    for name, tensor in state.items():
+        planned = engine.plan.tensors.get(name)
+        if planned and planned.shard.shape != tensor.shape == planned.shard.local_shape:
+            raise UnsupportedError(f"state_dict holds only a slice of {name}. Leave it out, and save on every rank.")
+
+
+@contextlib.contextmanager
+def _on_every_rank(engine: Engine, folder: Path) -> Iterator[None]:
+    world = join(engine.timeout)
+    advice = "No rank holds this model whole, so call save_pretrained on every rank; only rank 0 writes"
+    if world.main_runs_alone:
+        raise UnsupportedError(f"{advice}. Call it outside run_on_main.")
+    try:
+        with world.channel.call(engine.timeout if world.rank else min(engine.timeout, WAIT_FOR_OTHERS)):
+            world.channel.agree({"the call": "save_pretrained", "the model": engine.number})
+    except RankError as error:
+        raise RankError(f"{advice}. If the others come later, put a barrier first. ({error})") from None
+    with world.channel.call(engine.timeout, Patience.UNLIMITED):
+        yield
+
+
+def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], options: dict[str, Any]) -> None:
+    engine: Engine = model.ds_engine
+    for name in ("push_to_hub", "distributed_checkpoint"):
+        if options.get(name):
+            raise UnsupportedError(
+                f"{name}=True is not supported on a split or paged model: save a folder, and upload it."
+            )
+    source = model.name_or_path
+    if (
+        folder
+        and engine.settings.offload == "disk"
+        and folder.is_dir()
+        and os.path.isdir(source)
+        and folder.samefile(source)
+    ):
+        raise CheckpointError(f'With offload="disk" the model reads its weights from {folder}. Save it elsewhere.')
+    if engine.group.dp_rank and not (engine.pager and engine.pager.gatherer.group.size > 1):
+        return  # the first replica has all that it needs
+
+    wholes = Wholes(model, engine)
+    with engine.together(), engine.group.call(engine.timeout, Patience.UNLIMITED), contextlib.ExitStack() as stack:
+        engine.group.meet(None)
+        stack.enter_context(engine.weights(0))
+        if engine.pager:
+            engine.pager.gatherer.group.channel.patience = Patience.UNLIMITED  # rank 0 may have a slow disk
+        if folder is None:
+            for _ in wholes.layers():
+                pass
+            return
+        with replacing(folder, options["variant"]) as draft:
+            token = _without_weights.set(True)
+            try:
+                stock(draft)
+            finally:
+                _without_weights.reset(token)
+            _write_weights(model, wholes, draft, options)
+
+
+def _write_weights(model: Any, wholes: Wholes, draft: Path, options: dict[str, Any]) -> None:
+    converts = any(isinstance(step, WeightConverter) for step in getattr(model, "_weight_conversions", ()))
+    reverts = options["save_original_format"] and not (converts and getattr(model, "is_quantized", False))
+
+    def as_saved(layers: Iterator[State]) -> Iterator[Any]:
+        for layer in layers:
+            yield from (revert_weight_conversion(model, layer) if reverts else layer).items()
+            del layer
+
+    layout, (stem, index) = dict(as_saved(wholes.layouts())), weight_files(options["variant"])
+    split = split_state_dict_into_shards_factory(
+        layout,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern=stem + "{suffix}.safetensors",
+        max_shard_size=options["max_shard_size"],
+    )
+    files = {draft / file: {name: layout[name] for name in names} for file, names in split.filename_to_tensors.items()}
+    write_safetensors(files, as_saved(wholes.layers()))
+    if split.is_sharded:
+        content = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (draft / index).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
