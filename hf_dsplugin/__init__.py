@@ -1,11 +1,11 @@
 """Sharded loading and fast generation for Transformers. Importing it gives `from_pretrained` a `ds_plugin` argument."""
 
+from hf_dsplugin import integrations
 from hf_dsplugin.errors import DSPluginError
-from hf_dsplugin.integrations import from_pretrained
 from hf_dsplugin.integrations.generate import why_not_fast
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.sharding.families import register_family
 
 __all__ = ["DSPlugin", "DSPluginError", "register_family", "why_not_fast"]
 
-from_pretrained.install()
+integrations.install()

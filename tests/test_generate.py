@@ -228,7 +228,6 @@ def test_what_would_be_wrong_on_slices_is_refused(rank):
         (model.state_dict, "state_dict"),
         (lambda: model.resize_token_embeddings(300), "resize_token_embeddings"),
         (lambda: copy.deepcopy(model), "copied"),
-        (lambda: model(**prompts(4)).logits.sum().backward(), "backward"),
         (lambda: model.model.layers[0].mlp(hidden), "down_proj"),
         (
             lambda: model.generate(**prompts(4), logits_processor=[lambda ids, scores: model(ids).logits[:, -1]]),
@@ -237,8 +236,6 @@ def test_what_would_be_wrong_on_slices_is_refused(rank):
     ]:
         with pytest.raises(DSPluginError, match=cause):
             action()
-    with pytest.raises(DSPluginError, match="Dropout"):
-        load(checkpoint("opt"), 2).train()(**prompts(4))
     attention = model.model.layers[1].self_attn
     attention.o_proj = torch.nn.Sequential(attention.o_proj)
     with pytest.raises(DSPluginError, match="o_proj is split"):

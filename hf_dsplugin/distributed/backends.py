@@ -45,6 +45,7 @@ class Gloo:
     def __init__(self, channel: Channel, store: dist.Store) -> None:
         self._channel = channel
         rank, size = channel.ranks.index(channel.rank), len(channel.ranks)
+        self._rank = rank
         self._backend: Any = _interruptibly(channel, lambda: dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT))
 
     def all_reduce(self, tensor: Tensor) -> None:
@@ -52,6 +53,10 @@ class Gloo:
 
     def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
         self._finish(self._backend.allgather([list(gathered)], [tensor]))
+
+    def reduce_scatter(self, own: Tensor, stacked: Tensor) -> None:
+        self.all_reduce(stacked)  # gloo's own does the same, on a copy
+        own.copy_(stacked[self._rank])
 
     def close(self) -> None:
         self._backend = None  # its destructor closes the sockets, which ends the peers' pending work
@@ -73,7 +78,8 @@ class Nccl:
             self._backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
         self._reduce: Any = dist.AllreduceOptions()
         self._gather: Any = AllgatherOptions()
-        self._reduce.asyncOp = self._gather.asyncOp = False
+        self._scatter: Any = dist.ReduceScatterOptions()
+        self._reduce.asyncOp = self._gather.asyncOp = self._scatter.asyncOp = False
 
         def connect() -> None:
             with torch.cuda.device(device):
@@ -86,6 +92,9 @@ class Nccl:
 
     def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
         self._backend._allgather_base(gathered.view(-1), tensor.view(-1), self._gather)
+
+    def reduce_scatter(self, own: Tensor, stacked: Tensor) -> None:
+        self._backend._reduce_scatter_base(own.view(-1), stacked.view(-1), self._scatter)
 
     def close(self) -> None:
         """Ends the kernels that wait for a peer. Returns only after the graphs that captured them are destroyed."""

@@ -1,11 +1,12 @@
-"""A group whose first rank makes all the calls, while the others only take part."""
+"""Who makes a group's calls: all its ranks together, or the first, while the others only take part."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.errors import DisagreementError
 
 _DISMISSED = "dismissed"
 
@@ -34,3 +35,19 @@ def leading(group: Group, timeout: float) -> Iterator[None]:
         if not group.channel.lost:
             with group.call(timeout):
                 group.meet(_DISMISSED)
+
+
+def refuse_other_business(group: Group, offers: Sequence[Any]) -> None:
+    """A model call offers data. Any other call offers its name, and every rank must be making that one."""
+    if len({offer if isinstance(offer, str) else None for offer in offers}) > 1:
+        ranks = zip(group.channel.ranks, offers, strict=True)
+        places = [f"rank {rank} is in {offer if isinstance(offer, str) else 'a model call'}" for rank, offer in ranks]
+        raise DisagreementError(f"These ranks must make the same calls in the same order, but {', '.join(places)}.")
+
+
+@contextlib.contextmanager
+def together(group: Group, timeout: float, name: str, patience: Patience = Patience.TIMEOUT) -> Iterator[None]:
+    """A call that every rank of the group makes."""
+    with group.call(timeout, patience):
+        refuse_other_business(group, group.meet(name))
+        yield

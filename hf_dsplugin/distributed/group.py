@@ -92,6 +92,13 @@ class Group:
         if self.size > 1:
             self._run("all_gather", gathered, tensor)
 
+    def reduce_scatter(self, own: Tensor, stacked: Tensor) -> Tensor:
+        """Fills `own` with the sum of the ranks' `stacked[rank]`, and may overwrite `stacked`. Both are contiguous."""
+        if self.size == 1:
+            return own.copy_(stacked[0])
+        self._run("reduce_scatter", own, stacked)
+        return own
+
     def concatenate(self, tensor: Tensor, dim: int, widths: Sequence[int]) -> Tensor:
         """Joins the first `widths[rank]` entries of each rank's tensor along `dim`."""
         if self.size == 1:

@@ -84,6 +84,15 @@ class SharedMemory:
             gathered.view(self._size, -1)[:, start : start + len(piece)] = self._swap(piece)[0]
             start += len(piece)
 
+    def reduce_scatter(self, own: Tensor, stacked: Tensor) -> None:
+        step = SLOT_BYTES // own.itemsize // self._size
+        for total, piece in zip(own.view(-1).split(step), stacked.view(self._size, -1).split(step, 1), strict=True):
+            parts = self._swap(piece)[0].unflatten(1, piece.shape)[:, self._rank]
+            if self._size == 2:
+                torch.add(parts[0], parts[1], out=total)
+            else:
+                torch.sum(parts, 0, out=total)
+
     def close(self) -> None:
         """Nothing to do: no thread can be blocked in here, and the mapping goes with this object."""
 
@@ -91,7 +100,7 @@ class SharedMemory:
         self._round = turn = self._round + 1
         words, parity, nbytes = self._words, turn % 2, piece.nbytes
         stacked, rows = self._views(parity, piece.dtype, piece.numel())
-        rows[self._rank].copy_(piece)
+        (rows[self._rank] if piece.ndim == 1 else rows[self._rank].view(piece.shape)).copy_(piece)
         own = self._lines[self._rank]
         words[own + 1 + parity] = nbytes
         words[own] = turn

@@ -80,7 +80,8 @@ class Engine:
             self._remembered.of(turn.members),
         ):
             if request.defaults is None:
-                call = partial(module.forward, *request.args, **request.kwargs)
+                # The caller has been through any wrapper on the instance, and Accelerate's can't be entered twice.
+                call = partial(type(module).forward, module, *request.args, **request.kwargs)
             else:
                 call = partial(module.generate_in_turn, turn, request.defaults, {**request.kwargs, **request.private})
             return self.heads.around(call, [*request.args, *request.kwargs.values()])

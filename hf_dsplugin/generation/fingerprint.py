@@ -19,14 +19,15 @@ _HOST_BYTES = 1 << 20  # larger tensors are summed where they are
 _STATELESS = (type(threading.Lock()), type(threading.RLock()))
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: Any, unknown: str | None = None) -> str:
+    """`unknown` is for a value that can't be walked, in the place of a digest that no other rank has."""
     digest = hashlib.blake2b(digest_size=16)
     walker = _Walker(types.SimpleNamespace(write=digest.update))
     walker.fast = True  # no memo, so equal values give equal bytes whether or not they are one object
     try:
         walker.dump(value)
     except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError):
-        return secrets.token_hex(16)
+        return secrets.token_hex(16) if unknown is None else unknown
     return digest.hexdigest()
 
 

@@ -4,29 +4,34 @@ look, but not touch."""
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.path import is_users_hook
-from hf_dsplugin.generation.fingerprint import fingerprint
 
 
-@contextlib.contextmanager
-def guarding_hooks(modules: list[tuple[str, nn.Module]], group: Group) -> Iterator[None]:
-    """Collective."""
-    hooks = [
-        (path, table, key, hook)
+class Hook(NamedTuple):
+    path: str
+    table: dict[int, Any]
+    key: int
+    function: Callable[..., Any]
+
+
+def users_hooks(modules: list[tuple[str, nn.Module]]) -> list[Hook]:
+    return [
+        Hook(path, table, key, hook)
         for path, module in modules
         for table in (module._forward_pre_hooks, module._forward_hooks)
         for key, hook in table.items()
         if is_users_hook(hook)
     ]
-    if len(set(group.channel.share(fingerprint([(path, hook) for path, _, _, hook in hooks])))) == 1:
-        hooks = []
+
+
+@contextlib.contextmanager
+def looking_only(hooks: list[Hook]) -> Iterator[None]:
     try:
         for path, table, key, hook in hooks:
             table[key] = partial(_look_only, path, hook)

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from hf_dsplugin.sharding.dropout import generators_of
+
 State = list[str]  # of the CPU's generator and the GPU's, in hex
-
-
-def _generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
 def _encode(generators: list[torch.Generator]) -> State:
@@ -18,7 +16,7 @@ def _encode(generators: list[torch.Generator]) -> State:
 
 def state_for_request(device: torch.device, dp_rank: int) -> State:
     """The first replica draws exactly what one process would. The others branch off, even from the same seed."""
-    generators = _generators(device)
+    generators = generators_of(device)
     if dp_rank:
         seed = int(torch.randint(1 << 62, (), device="cpu")) + dp_rank
         generators = [torch.Generator(generator.device).manual_seed(seed) for generator in generators]
@@ -28,7 +26,7 @@ def state_for_request(device: torch.device, dp_rank: int) -> State:
 @contextlib.contextmanager
 def drawing_from(state: State | None, device: torch.device) -> Iterator[None]:
     """Unless `state` is this rank's own, its own is untouched afterwards."""
-    generators = _generators(device)
+    generators = generators_of(device)
     if state is None or state == (own := _encode(generators)):
         yield
         return

@@ -6,6 +6,7 @@ computation. Batchable requests are decoded together, and the rest run in turn.
 
 import contextlib
 import json
+import threading
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_dsplugin.distributed.following import refuse_other_business
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
@@ -23,7 +25,8 @@ from hf_dsplugin.generation.fingerprint import fingerprint
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.scope import Scope, entering
-from hf_dsplugin.generation.vetting import vetted
+from hf_dsplugin.generation.vetting import Mode, vetted
+from hf_dsplugin.sharding import dropout
 
 
 class Offer(NamedTuple):
@@ -32,10 +35,25 @@ class Offer(NamedTuple):
     digest: str  # empty for an empty batch
 
 
+class Forward(NamedTuple):
+    """How this rank's request was run, for the sake of its backward."""
+
+    number: int  # of the call
+    is_unanimous: bool
+    has_dropout: bool
+
+
 class Service:
     def __init__(self, group: Group) -> None:
         self._group = group
         self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+        self._own = threading.local()
+
+    @property
+    def latest(self) -> Forward:
+        """Of this thread."""
+        forward: Forward = self._own.forward
+        return forward
 
     def submit(self, engine: Engine, make_request: Callable[[], Request]) -> Any:
         """This rank's result. The request is made inside the call, so that the peers hear of its errors."""
@@ -46,6 +64,7 @@ class Service:
             return self.serve(self._group.meet([offer, request.need]), request)
 
     def serve(self, offers: list[Any], request: Request | None = None) -> Any:
+        refuse_other_business(self._group, offers)
         members: dict[Offer, list[int]] = {}
         needs: dict[int, int] = {}  # by model
         for rank, entry in enumerate(offers):
@@ -54,7 +73,6 @@ class Service:
                 needs[offer.model] = needs.get(offer.model, 0) + need * (offer not in members)
                 members.setdefault(offer, []).append(rank)
         members = {offer: ranks for offer, ranks in members.items() if offer.digest}
-        own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)
 
         result = None
         # Each request brings its own autocast state: this rank's must not reach the others' requests.
@@ -64,9 +82,15 @@ class Service:
             without_cudnn_attention(),
             contextlib.ExitStack() as stack,
         ):
+            modes: dict[int, Mode] = {}
             for number, need in needs.items():
-                stack.enter_context(vetted(self._engine(number)))
+                modes[number] = stack.enter_context(vetted(self._engine(number)))
                 stack.enter_context(self._engine(number).weights(need))
+            members = {  # only a turn keeps the ranks' dropout alike
+                offer._replace(batchable=offer.batchable and not modes[offer.model].has_dropout): ranks
+                for offer, ranks in members.items()
+            }
+            own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)
             for number in dict.fromkeys(offer.model for offer in members if offer.batchable):
                 if own and own.batchable and own.model == number:
                     result = decode(self._engine(number), request, members[own])
@@ -74,17 +98,18 @@ class Service:
                     decode(self._engine(number), None, ())
             for offer, ranks in members.items():
                 if not offer.batchable and offer == own:
-                    result = self._take_turn(request, ranks)
+                    result = self._take_turn(request, ranks, modes[offer.model])
                 elif not offer.batchable:
                     with torch.no_grad():
-                        self._take_turn(None, ranks)
+                        self._take_turn(None, ranks, modes[offer.model])
         return result
 
-    def _take_turn(self, request: Request | None, members: list[int]) -> Any:
+    def _take_turn(self, request: Request | None, members: list[int], mode: Mode) -> Any:
         group, leader = self._group, members[0]
         facts, payload = None, b""
         if request and group.rank == leader:
-            randomness = state_for_request(group.device, group.dp_rank) if request.samples else None
+            draws = request.samples or mode.is_training
+            randomness = state_for_request(group.device, group.dp_rank) if draws else None
             facts = [randomness, request.has_own_processors]
             payload = turns.pack(request.portable()) if len(members) < group.size else b""
         header, _, payload = group.channel.exchange(json.dumps(facts).encode() + b"\n" + payload)[leader].partition(
@@ -92,7 +117,11 @@ class Service:
         )
         randomness, has_own_processors = json.loads(header)
         request = request or Request(**turns.unpack(payload, group.device))
-        with drawing_from(randomness, group.device):
+        if group.rank in members:
+            self._own.forward = Forward(group.channel.number, len(members) == group.size, mode.has_dropout)
+        with drawing_from(randomness, group.device), contextlib.ExitStack() as stack:
+            if mode.has_dropout:
+                stack.enter_context(dropout.aligned(group.device, int(torch.randint(1 << 62, (), device="cpu"))))
             return self._engine(request.model).run(request, turns.Turn(group, members, has_own_processors))
 
     def _engine(self, number: int) -> Engine:

@@ -14,7 +14,9 @@ from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.requests import Request, autocast_dtype
 from hf_dsplugin.generation.scope import Scope, current_scope
 from hf_dsplugin.generation.service import service_of
-from hf_dsplugin.sharding.layers import SplitLayer, SummedLinear, mix_in
+from hf_dsplugin.sharding.layers import InnerLayer, SplitLayer, mix_in
+from hf_dsplugin.training.backward import differentiably
+from hf_dsplugin.training.placement import sharded_engines
 
 
 def is_shared_call(engine: Engine) -> bool:
@@ -28,6 +30,7 @@ def is_shared_call(engine: Engine) -> bool:
 
 
 def guard(model: nn.Module, engine: Engine) -> None:
+    sharded_engines.add(engine)
     for path, module in model.named_modules():
         if isinstance(module, PreTrainedModel | SplitLayer):
             mix_in(module, _entry_point(type(module)))  # type: ignore[arg-type]
@@ -40,15 +43,17 @@ def _entry_point(base: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         engine = self.ds_engine
         if engine.group.size == 1:
+            run = partial(base.forward, self)
+            if not engine.pager.is_open():
+                run = partial(differentiably, engine, self, run)
             with engine.weights(0):
-                return _run_even_if_empty(partial(base.forward, self), args, kwargs)
+                return _run_even_if_empty(run, args, kwargs)
         if is_shared_call(engine):
             return base.forward(self, *args, **kwargs)
-        if isinstance(self, SummedLinear):
+        if isinstance(self, InnerLayer):
             raise UnsupportedError(f"{self.ds_path} holds a slice, so it can't be called outside the model's forward.")
-        if isinstance(self, PreTrainedModel):
-            return _run_even_if_empty(partial(_submit, self), args, kwargs)
-        return _submit(self, *args, **kwargs)
+        run = partial(differentiably, engine, self, partial(_submit, self))
+        return _run_even_if_empty(run, args, kwargs) if isinstance(self, PreTrainedModel) else run(*args, **kwargs)
 
     return type("EntryPoint", (), {"forward": torch.compiler.disable(forward)})  # it can't trace an agreement
 

@@ -77,8 +77,6 @@ class _Sliced:
 
 class _Partial:
     push_to_hub = _refused("push_to_hub")
-    load_adapter = _refused("load_adapter")
-    add_adapter = _refused("add_adapter")
     generate_batch = _refused("generate_batch")
     init_continuous_batching = _refused("init_continuous_batching")
 

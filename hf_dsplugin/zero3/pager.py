@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -14,6 +14,8 @@ from hf_dsplugin.sharding.blocks import Block
 from hf_dsplugin.sharding.memory import available_bytes, streaming_buffers
 from hf_dsplugin.zero3.buffers import BufferPool, new_buffer
 from hf_dsplugin.zero3.gathering import Gatherer
+from hf_dsplugin.zero3.gradients import Gradients
+from hf_dsplugin.zero3.recall import Recall
 from hf_dsplugin.zero3.shares import Share, own_bytes
 
 USABLE = 0.99  # of a budget: the allocators round up
@@ -68,6 +70,7 @@ class Pager:
         self._kept: set[int] = set()
         self._current: int | None = None  # the streamed block in use
         self._next: dict[int, int] = {}  # the streamed block that followed each one last time
+        self.gradients, self.recall = Gradients(self), Recall()
         gatherer.holders[number] = self
 
     def state(self, index: int) -> State:
@@ -107,6 +110,11 @@ class Pager:
                     torch.cuda.current_stream().wait_stream(self._side)
                 self._user, self._held, self._kept, self._current = None, {}, set(), None
                 self._pool.release()
+                self.recall.forget()
+
+    def expect_backward(self) -> None:
+        """Inside a session: the blocks will be used from the last to the first."""
+        self._next = {following: index for index, following in self._next.items()}
 
     def check_sound(self) -> None:
         if self.is_spoiled:
@@ -151,7 +159,7 @@ class Pager:
             return _Arrival(share, None)
         with torch.inference_mode(False):
             buffer = new_buffer(size, self.device) if is_wanted and index in self._kept else self._pool.take(size)
-            with self._on_side_stream():
+            with self.on_side_stream():
                 own = own_bytes(buffer, group)
                 if not isinstance(share, Tensor):
                     share(buffer)
@@ -165,7 +173,17 @@ class Pager:
             arrival.wait()
         return arrival if is_wanted else None
 
-    def _on_side_stream(self) -> contextlib.AbstractContextManager[object]:
+    def request_reduction(self, index: int, names: Sequence[str]) -> None:
+        self.gatherer.request(self._number, index, names)
+
+    def reduce(self, index: int, names: Collection[str], is_own: bool) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self.gradients.reduce(index, names, is_own)
+
+    def spare_buffer(self, index: int) -> Tensor:
+        return self._pool.take(self.blocks[index].nbytes)
+
+    def on_side_stream(self) -> contextlib.AbstractContextManager[object]:
         if self._side is None:
             return contextlib.nullcontext()
         # A new buffer's memory may be that of a block which the main stream is still using.

@@ -1,0 +1,51 @@
+"""PyTorch's clipping and optimizer steps. They would take one rank's gradients for the whole, and say nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from hf_dsplugin.integrations.patching import replace_in_place
+from hf_dsplugin.training import optimizers
+from hf_dsplugin.training.averaging import is_any_due, settle_gradients
+from hf_dsplugin.training.norms import total_norm
+from hf_dsplugin.training.placement import Placements, sharded_engines
+
+
+def _listed(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _clip(stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_any_due():
+        settle_gradients(parameters := _listed(parameters))
+    return stock(parameters, *args, **kwargs)
+
+
+def _total_norm(
+    stock: Callable[..., Any],
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: Any = None,
+) -> Any:
+    if sharded_engines:
+        known, tensors = Placements().by_gradient(), _listed(tensors)
+        gradients = [(tensor, known.get(id(tensor))) for tensor in tensors]
+        if any(placement and not placement.is_whole for _, placement in gradients):
+            tensors = total_norm(gradients, float(norm_type), max(engine.timeout for engine in sharded_engines))
+    return stock(tensors, norm_type, error_if_nonfinite, foreach)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    optimizers.check(optimizer)
+    settle_gradients(parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+_utils: Any = torch.nn.utils
+replace_in_place(_utils.get_total_norm.__wrapped__, _total_norm)
+replace_in_place(_utils.clip_grad_norm_.__wrapped__, _clip)
+replace_in_place(_utils.clip_grad_value_.__wrapped__, _clip)
+register_optimizer_step_pre_hook(_before_step)

@@ -1,0 +1,253 @@
+"""Gives `Trainer` its `ds_plugin` argument. Its Accelerator does most of the work."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.state import PartialState
+from accelerate.utils import recursively_apply
+from transformers import TrainingArguments, trainer_utils
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME, Trainer
+
+from hf_dsplugin.errors import CheckpointError, SettingError
+from hf_dsplugin.integrations import states, trainer_options
+from hf_dsplugin.integrations.accelerator import count_every_rank, holds_only_tensors, replicas_of, trainers_plugin
+from hf_dsplugin.integrations.from_pretrained import plugin_for
+from hf_dsplugin.integrations.matching import check_layout, check_loaded_with
+from hf_dsplugin.integrations.patching import override, replace_in_place, replaced
+from hf_dsplugin.plugin import DSPlugin
+from hf_dsplugin.training import checkpoints
+from hf_dsplugin.training.placement import engines_in, sharded_engines
+
+Stock = Callable[..., Any]
+
+_PROGRESS_NAME = "ds_plugin.json"
+
+Trainer.ds_plugin = None
+
+
+def with_plugin_argument(stock: Stock) -> Stock:
+    """For the `__init__` of Trainer, and of a subclass that hands no unknown argument on to it."""
+    signature = inspect.signature(stock)
+
+    @wraps(stock)
+    def __init__(self: Any, *args: Any, ds_plugin: Any = None, **kwargs: Any) -> None:
+        if trainers_plugin.get() is not None:  # the subclass's has settled it
+            stock(self, *args, **kwargs)
+            return
+        given = signature.bind(self, *args, **kwargs)
+        model = given.arguments.get("model")
+        plugin = plugin_for(ds_plugin) or (_plugin_of(model) if ds_plugin is None else None)
+        if plugin:
+            arguments = given.arguments["args"] = given.arguments.get("args") or TrainingArguments("tmp_trainer")
+            trainer_options.check_arguments(arguments)
+            _place(arguments, plugin)
+            self.ds_plugin = plugin
+        token = trainers_plugin.set(plugin or False)
+        try:
+            stock(*given.args, **given.kwargs)
+        finally:
+            trainers_plugin.reset(token)
+        if plugin:
+            _check_model(self, self.model)
+
+    return __init__
+
+
+def _plugin_of(model: Any) -> DSPlugin | None:
+    """Stock would be wrong on a sharded model, so one brings its own layout."""
+    engines = [engine for engine in engines_in(model) if engine in sharded_engines] if hasattr(model, "modules") else []
+    return DSPlugin(**vars(engines[0].settings) | {"tp_size": engines[0].group.size}) if engines else None
+
+
+def _place(arguments: Any, plugin: DSPlugin) -> None:
+    world = plugin.world()
+    count_every_rank(plugin, arguments.use_cpu, "use_cpu")
+    arguments.distributed_state, vars(arguments)["_setup_devices"] = PartialState(), world.device
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or one process would spread the model over its GPUs
+
+
+def _check_model(trainer: Any, model: Any) -> None:
+    plugin = trainer.ds_plugin
+    check_loaded_with(plugin, model)
+    if plugin.tp_size == "auto":
+        plugin.settle_tp_size(max((engine.group.size for engine in engines_in(model)), default=1))
+    check_layout(model, plugin.tp_size)
+
+
+def _validate_quantization(stock: Stock, model: Any) -> None:
+    """Stock refuses a quantized model without adapters even for evaluation. We do when it is trained."""
+    if not trainers_plugin.get():
+        stock(model)
+
+
+@override(Trainer, lambda trainer: trainer.ds_plugin)
+class _Training:
+    def train(self: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        replicas = replicas_of(self.accelerator)
+        trainer_options.check_training(self.args, self.model, replicas)
+        with replicas.in_job("Trainer.train"):
+            if resume_from_checkpoint is True:
+                resume_from_checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
+            name = Path(resume_from_checkpoint).name if resume_from_checkpoint else None
+            replicas.world.channel.agree({"the checkpoint to resume from": name})
+            if resume_from_checkpoint:
+                _check_resumable(self, Path(resume_from_checkpoint))
+        with replicas.failing_together():
+            return stock(resume_from_checkpoint, *args, **kwargs)
+
+    def hyperparameter_search(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if self.ds_plugin.world().size > 1:
+            trainer_options.refuse("hyperparameter_search", "rank 0 alone would load each trial's model")
+        return stock(*args, **kwargs)
+
+    def get_total_train_batch_size(self: Any, stock: Stock, args: Any) -> int:
+        return int(stock(args) // replicas_of(self.accelerator).peers.size)
+
+    def compute_loss(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """It makes up for the averaging of gradients, which is over replicas."""
+        with replaced(self.accelerator, _ds_counts_replicas=True):
+            return stock(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        # Stock's own collectives follow, which have no deadline of ours and can't say who is missing.
+        replicas = replicas_of(self.accelerator)
+        plans = ("should_log", "should_evaluate", "should_save", "should_training_stop", "should_epoch_stop")
+        with replicas.in_job("the end of a training step"):
+            replicas.world.channel.agree({name: getattr(self.control, name) for name in plans})
+        stock(*args, **kwargs)
+
+
+@override(Trainer, lambda trainer: trainer.ds_plugin and trainer.ds_plugin.world().size > 1)
+class _Evaluating:
+    """Each replica takes whole batches, as one process would form them, and computes each as if it were alone."""
+
+    def evaluate(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self.accelerator, _ds_evaluates=True), replicas_of(self.accelerator).failing_together():
+            return stock(*args, **kwargs)
+
+    def predict(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self.accelerator, _ds_evaluates=True), replicas_of(self.accelerator).failing_together():
+            return stock(*args, **kwargs)
+
+    def evaluation_loop(self: Any, stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        accelerator, gather, pad = self.accelerator, self.gather_function, self.accelerator.pad_across_processes
+
+        def gather_real(data: Any) -> Any:
+            data = pad(data, dim=1, pad_index=-100) if holds_only_tensors(data) else data
+            if getattr(dataloader, "is_filler", False):
+                data = (
+                    recursively_apply(lambda rows: torch.atleast_1d(rows)[:0], data) if holds_only_tensors(data) else []
+                )
+            return gather(data)
+
+        self.gather_function = gather_real  # stock sets it back
+        with (
+            replaced(self.args, average_tokens_across_devices=False),
+            replaced(accelerator, pad_across_processes=lambda data, **_: data),  # not before the user's preprocessing
+        ):
+            try:
+                return stock(dataloader, *args, **kwargs)
+            finally:
+                self.gather_function = accelerator.gather_for_metrics
+
+
+@contextlib.contextmanager
+def _on_every_rank(trainer: Any, name: str) -> Iterator[bool]:
+    """Gives whether this rank writes."""
+    with (replicas := replicas_of(trainer.accelerator)).everyone(name):
+        yield replicas.world.rank == 0
+
+
+@override(Trainer, lambda trainer: trainer.ds_plugin)
+class _Saving:
+    def save_model(self: Any, stock: Stock, output_dir: Any = None, _internal_call: bool = False) -> None:
+        if not engines_in(self.model):
+            stock(output_dir, _internal_call)
+            return
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        with _on_every_rank(self, "save_model") as writes:
+            states.save_weights(self.model, folder, replicas_of(self.accelerator))
+            if writes:
+                if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                    processor.save_pretrained(folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self: Any, stock: Stock, model: Any, trial: Any) -> None:
+        """The trainer's state is written last, and marks a checkpoint as whole."""
+        folder = Path(self._get_output_dir(trial), f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        with _on_every_rank(self, "saving a checkpoint") as writes:
+            if writes:
+                (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+            stock(model, trial)
+
+    def _save_optimizer_and_scheduler(self: Any, stock: Stock, output_dir: str) -> None:
+        with _on_every_rank(self, "saving the optimizer") as writes:
+            checkpoints.save_optimizer(self.optimizer, Path(output_dir, "optimizer"), writes)
+            if writes:
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+                progress = {"samples_per_step": self.get_total_train_batch_size(self.args)}
+                Path(output_dir, _PROGRESS_NAME).write_text(json.dumps(progress))
+
+    def _save_rng_state(self: Any, stock: Stock, output_dir: str) -> None:
+        stock(output_dir)
+        replicas_of(self.accelerator).wait("saving the random state")
+
+    def _load_from_checkpoint(self: Any, stock: Stock, resume_from_checkpoint: str, model: Any = None) -> None:
+        _load_weights(self, Path(resume_from_checkpoint), lambda: stock(resume_from_checkpoint, model))
+
+    def _load_best_model(self: Any, stock: Stock) -> None:
+        _load_weights(self, Path(self.state.best_model_checkpoint), stock)
+
+    def _load_optimizer_and_scheduler(self: Any, stock: Stock, checkpoint: str | None) -> None:
+        with _on_every_rank(self, "loading the optimizer"):
+            if checkpoint and (source := states.optimizer_source(Path(checkpoint))):
+                checkpoints.load_optimizer(self.optimizer, source)
+                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+
+def _load_weights(trainer: Any, folder: Path, stock: Callable[[], None]) -> None:
+    with _on_every_rank(trainer, "loading a checkpoint"):
+        if engines_in(trainer.model):
+            states.load_weights(trainer.model, folder)
+        else:
+            stock()
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _last_whole_checkpoint(folder: Path) -> str:
+    """A job that was killed may have left a later one half written."""
+    named = {path.name.rpartition("-")[2]: path for path in folder.glob(f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-*")}
+    for step in sorted(filter(str.isdecimal, named), key=int, reverse=True):
+        if _read_json(named[step] / TRAINER_STATE_NAME):
+            return str(named[step])
+    raise CheckpointError(f"There is no whole checkpoint to resume from in {folder}.")
+
+
+def _check_resumable(trainer: Any, folder: Path) -> None:
+    if not _read_json(folder / TRAINER_STATE_NAME):
+        raise CheckpointError(f"{folder} is not a whole checkpoint: it lacks a readable {TRAINER_STATE_NAME}.")
+    now = trainer.get_total_train_batch_size(trainer.args)
+    before = (_read_json(folder / _PROGRESS_NAME) or {}).get("samples_per_step", now)
+    if before != now and not (trainer.args.ignore_data_skip or trainer.args.auto_find_batch_size):
+        raise SettingError(
+            f"{folder} was trained on {before} samples a step, and this run takes {now}, so it would repeat or skip "
+            "data. Change per_device_train_batch_size or gradient_accumulation_steps, or pass ignore_data_skip=True."
+        )
+
+
+Trainer.__init__ = with_plugin_argument(Trainer.__init__)
+replace_in_place(trainer_utils.validate_quantization_for_training, _validate_quantization)

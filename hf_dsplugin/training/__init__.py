@@ -1,0 +1,1 @@
+"""How do gradients, data and optimizer state follow the weights?"""
