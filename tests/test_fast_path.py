@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from hf_dsplugin import why_not_fast
+from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.fast.decoder import Decoder
+from tests.fused_families import FAMILIES, both, passes, tokenizer
 from tests.models import (
     DEVICE,
     ON_GPU,
@@ -21,7 +23,7 @@ from tests.models import (
     stock,
 )
 from tests.ranks import on_ranks
-from tests.test_quantization import TEXT
+from tests.test_quantization import TEXT, config
 
 CALL = {"max_new_tokens": 8}
 
@@ -43,14 +45,66 @@ def test_reasons(rank):
         ({"position_ids": torch.arange(5, device=DEVICE).repeat(2, 1)}, "position_ids"),
         ({}, None),
     ]:
-        with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+        with passes() as sizes:
             model.generate(**inputs | kwargs, **CALL)
-        assert forward.called == (reason is None)
+        assert bool(sizes) == (reason is None)
         assert (
             reason in why_not_fast(model, **inputs | kwargs) if reason else not why_not_fast(model, **inputs | kwargs)
         )
     assert why_not_fast(sharded("llama", 1, fast=False), **inputs) == "fast=False"
     assert "DSPlugin" in why_not_fast(stock("llama"), **inputs)
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+@on_ranks()
+def test_families_that_differ_from_llama(rank, family, tp_size):
+    model, oracle = both(family, tp_size)
+    for inputs in (prompts(70, 4, 9), prompts(5)):
+        output = assert_generates_as_stock(model, oracle, **inputs, max_new_tokens=16)
+        assert why_not_fast(model, **inputs) is None
+    assert len(output[0, 5:].unique()) > 3, "a model that repeats one token tests little"
+
+
+@on_ranks(1)
+def test_longrope_is_fused_until_its_frequencies_change(rank):
+    model, oracle = both("long-phi3", 1)
+    for length, reason in ((450, "longrope"), (5, None), (395, "longrope")):
+        call = {**prompts(length), **CALL}
+        assert_generates_as_stock(model, oracle, **call)
+        assert reason in why_not_fast(model, **call) if reason else not why_not_fast(model, **call)
+
+
+@pytest.mark.parametrize("stops", [False, True])
+@on_ranks(2)
+def test_a_greedy_step_sums_twice_a_layer_and_gathers_no_logits(rank, stops):
+    model = sharded("llama", 2)
+    call = {**prompts(5, 3), "min_new_tokens": 4, "max_new_tokens": 4}
+    call |= {"stop_strings": ["w9 w9"], "tokenizer": tokenizer()} if stops else {}
+    model.generate(**call)
+    with (
+        patch.object(Group, "all_reduce", autospec=True, side_effect=Group.all_reduce) as sums,
+        patch.object(Group, "all_gather", autospec=True, side_effect=Group.all_gather) as gathers,
+    ):
+        assert_generates_as_stock(model, stock("llama"), **call)
+    assert ON_GPU or sums.call_count == 4 * (2 * model.config.num_hidden_layers + 1), "one is the embedding's"
+    assert [call.args[1].shape for call in gathers.call_args_list] == [(2, 2)] * 4 * (1 + stops)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("method", [None, "int8"])
+@on_ranks(1)
+def test_new_batch_sizes_and_lengths_compile_nothing(rank, method):
+    import triton
+
+    model = load(checkpoint("blocks"), 1, dtype=torch.bfloat16, quantization_config=method and config(method))
+    model.generate(**prompts(5), **CALL)
+    compiled = []
+    with patch.object(triton.knobs.runtime, "jit_cache_hook", lambda **facts: compiled.append(facts["repr"])):
+        for lengths in ([1], [16], [3, 300], [17] * 7, [2] * 33, [64] * 100, [5000], [1] * 600):
+            model.generate(**prompts(*lengths), **CALL)
+    assert not compiled
 
 
 @pytest.mark.gpu
@@ -142,7 +196,7 @@ def test_bf16_is_as_accurate_as_stock(rank, tp_size):
 @on_ranks()
 def test_steps_replay_one_graph_without_waiting_for_the_device(rank, tp_size):
     model, inputs = sharded("llama", tp_size), prompts(5)
-    model.generate(**inputs, **CALL)
+    model.generate(**inputs, **CALL, do_sample=True, top_p=0.9, repetition_penalty=1.1)
 
     class ForbidSynchronizing:
         calls = 0
@@ -163,4 +217,4 @@ def test_steps_replay_one_graph_without_waiting_for_the_device(rank, tp_size):
             "max_new_tokens": 280,
         }
         model.generate(**inputs, **settings, streamer=ForbidSynchronizing())
-    assert forward.call_count == 1, "only the prompt runs outside the graph, though the cache grows"
+    assert not forward.called, "every pass is a replay, though the cache grows"

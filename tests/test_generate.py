@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_dsplugin import DSPluginError, why_not_fast
+from hf_dsplugin.sharding.traits import FUSED, STEPPED
 from tests.callables import Favour, Recorder, StopAt
 from tests.models import (
     DEVICE,
@@ -25,6 +26,7 @@ from tests.models import (
     stock,
 )
 from tests.ranks import on_ranks
+from tests.sweep import tiny_checkpoint
 
 FAMILIES = ["llama", "one-kv-head", "yarn", "dynamic-rope", "mistral", "qwen2", "qwen3", "opt"]
 SETTINGS = [
@@ -56,6 +58,17 @@ def test_forward_and_greedy(rank, family, tp_size):
         output = assert_generates_as_stock(model, stock(family), **batch, max_new_tokens=16)
     assert len(output[0, 5:].unique()) > 3, "a model that repeats one token tests little"
     assert (why_not_fast(model, **inputs) is None) == (family not in ("opt", "dynamic-rope"))
+
+
+@pytest.mark.parametrize("family", sorted(STEPPED - FUSED.keys()))
+@on_ranks(2)
+def test_requests_share_a_batch_on_the_own_forward(rank, family):
+    path = tiny_checkpoint("causal", family)
+    call = {**prompts(9 - 5 * rank, seed=rank), "max_new_tokens": 4 + rank, "return_dict_in_generate": True}
+    models = (load(path, 2), AutoModelForCausalLM.from_pretrained(path).to(DEVICE))
+    ours, theirs = (model.generate(**call, output_logits=True) for model in models)
+    assert_close((ours.sequences, ours.logits), (theirs.sequences, theirs.logits))
+    assert_close(cache_of(ours).layers[-1].keys, cache_of(theirs).layers[-1].keys)
 
 
 @on_ranks(9)

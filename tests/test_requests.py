@@ -3,7 +3,6 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,8 +10,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, set_seed
 
 from hf_dsplugin import DSPlugin, DSPluginError
-from hf_dsplugin.fast.decoder import Decoder
 from tests.callables import Favour, Recorder, StopAt
+from tests.fused_families import passes
 from tests.models import (
     DEVICE,
     EOS,
@@ -66,9 +65,9 @@ def test_identical_requests_are_computed_once_and_different_ones_together(rank):
     model = sharded("llama", 2)
     model.generate(**prompts(3), max_new_tokens=1)
     for seed, rows in ((0, 1), (rank, 2)):
-        with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+        with passes() as sizes:
             model.generate(**prompts(5, seed=seed), max_new_tokens=1, logits_processor=[Favour(1)], streamer=Recorder())
-        assert [call.args[1].shape for call in forward.call_args_list] == [(rows, 5)]
+        assert sizes == [[5] * rows]
 
 
 @pytest.mark.parametrize("beams", [1, 2])

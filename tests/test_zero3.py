@@ -15,6 +15,7 @@ from hf_dsplugin.checkpoint.stored import Stored
 from hf_dsplugin.fast.decoder import Decoder
 from hf_dsplugin.zero3.pager import State
 from tests.callables import Boom, Explode
+from tests.fused_families import passes
 from tests.models import (
     DEVICE,
     ON_GPU,
@@ -118,10 +119,10 @@ def test_identical_requests_are_computed_once_and_memory_taken_since_the_load_co
     for free, rows in ((1 << 40, {1}), (1 << 40 if rank else 0, set())):
         with (
             patch("hf_dsplugin.zero3.pager.available_bytes", return_value=free),
-            patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as fused,
+            passes() as sizes,
         ):
             assert_generates_as_stock(model, stock("llama"), **prompts(4), max_new_tokens=2)
-        assert {len(call.args[1]) for call in fused.call_args_list} == rows
+        assert set(map(len, sizes)) == rows
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -7,7 +7,7 @@ import torch
 
 
 @contextlib.contextmanager
-def _switched_off(enabled: bool, switch: Callable[[bool], None]) -> Iterator[None]:
+def switched_off(enabled: bool, switch: Callable[[bool], None]) -> Iterator[None]:
     switch(False)
     try:
         yield
@@ -18,9 +18,9 @@ def _switched_off(enabled: bool, switch: Callable[[bool], None]) -> Iterator[Non
 
 def without_onednn() -> contextlib.AbstractContextManager[None]:
     """For a single row, PyTorch's own 16-bit GEMV takes 60% of oneDNN's time."""
-    return _switched_off(bool(torch.backends.mkldnn.enabled), lambda on: setattr(torch.backends.mkldnn, "enabled", on))
+    return switched_off(bool(torch.backends.mkldnn.enabled), lambda on: setattr(torch.backends.mkldnn, "enabled", on))
 
 
 def without_cudnn_attention() -> contextlib.AbstractContextManager[None]:
     """cuDNN builds a plan for each new number of keys, which takes longer than a whole step."""
-    return _switched_off(torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.enable_cudnn_sdp)
+    return switched_off(torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.enable_cudnn_sdp)

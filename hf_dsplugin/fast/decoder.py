@@ -8,58 +8,75 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_dsplugin.distributed.group import Group
-from hf_dsplugin.fast.cache import KVCache
+from hf_dsplugin.fast.cache import KVCache, Run, positions_in
 from hf_dsplugin.fast.torch_ops import Step, TorchOps
-from hf_dsplugin.fast.weights import Layer, Norm, Projection
+from hf_dsplugin.fast.vocabulary import Vocabulary
+from hf_dsplugin.fast.weights import Layer, Norm, Projection, Rope
+from hf_dsplugin.sharding.architectures import family_of
 from hf_dsplugin.sharding.layers import embed_share
 from hf_dsplugin.sharding.plan import Plan
+from hf_dsplugin.sharding.traits import FUSED
 
 
 class Decoder:
     def __init__(self, model: Any, plan: Plan, group: Group, ops: TorchOps) -> None:
-        base = model.model
+        base, traits = model.get_decoder(), FUSED[family_of(type(model))]
         self.group, self.ops = group, ops
         self.embedding = base.embed_tokens.weight.data
-        self.vocabulary = plan.tensors["lm_head.weight"].shard.spans
+        self.embedding_scale = getattr(base.embed_tokens, "embed_scale", None)
+        self.vocabulary = Vocabulary(group, plan.tensors["lm_head.weight"].shard.spans, ops.argmax)
         self.heads, self.kv_heads = len(plan.query_heads[group.rank]), len(plan.kv_heads[group.rank])
-        self.frequencies, self.amplitude = base.rotary_emb.inv_freq, base.rotary_emb.attention_scaling
-        layers = base.layers[: model.config.num_hidden_layers]
-        self.layers = [Layer.of(layer, adds_summed_bias=group.rank == 0) for layer in layers]
-        self.final_norm, self.head = Norm.of(base.norm), Projection.of(model.lm_head)
+        self.most_kv_heads = max(map(len, plan.kv_heads))
+        self.head_width = base.layers[0].self_attn.head_dim
+        layers = base.layers[: base.config.num_hidden_layers]
+        self.layers = [Layer.of(layer, base.rotary_emb, traits, adds_summed_bias=group.rank == 0) for layer in layers]
+        self.ropes = {layer.rope: Rope.of(base.rotary_emb, layer.rope) for layer in self.layers}
+        self.final_norm, self.head = Norm.of(base.norm, traits), Projection.of(model.lm_head)
+        self.logit_cap = getattr(model.config, "final_logit_softcapping", None)
 
-    def new_cache(self, starts: Sequence[int], max_length: int) -> KVCache:
-        empty = self.embedding.new_empty(len(starts), 2 * self.kv_heads, 0, 2 * len(self.frequencies))
-        return KVCache(empty, len(self.layers), starts, max_length)
+    def new_cache(self) -> KVCache:
+        return KVCache(self.embedding.new_empty(2 * self.kv_heads, 0, self.head_width), len(self.layers))
 
-    def forward(self, ids: Tensor, cache: KVCache, table: Tensor) -> Tensor:
-        """[rows, tokens] -> the last token's logits, [rows, vocabulary].
+    def forward(
+        self, ids: Tensor, cache: KVCache, table: Tensor, runs: Sequence[Run], wanted: Tensor | None = None
+    ) -> Tensor:
+        """Packed tokens -> the final hidden states of those that are `wanted`, by default of all.
 
-        Nothing here reads the host's state on a GPU: positions come from `table`, whose length this advances.
+        Without `runs`, nothing here reads the host's state: positions come from `table`, and this advances them.
         """
-        ops, (rows, tokens) = self.ops, ids.shape
-        positions = table[:1] - table[2 : 2 + rows, None]
-        if tokens > 1:
-            positions = positions + torch.arange(tokens, device=ids.device)
-        angles = positions.view(-1, 1) * self.frequencies.float()
-        cos, sin = angles.cos(), angles.sin()
-        if self.amplitude != 1:
-            cos, sin = cos * self.amplitude, sin * self.amplitude
-        step = Step(cache, table, tokens, self.heads, self.kv_heads, cos, sin)
-
-        x = self._embed(ids.reshape(-1))  # [rows x tokens, hidden]
+        ops, positions = self.ops, positions_in(table, len(ids))
+        turns = {kind: _turn(positions, rope) for kind, rope in self.ropes.items()}
+        step = Step(cache, table, runs, self.heads, self.kv_heads, turns)
+        x = self._embed(ids)  # [tokens, hidden]
         for index, layer in enumerate(self.layers):
-            x = self._add(x, ops.attention(x, layer, index, step), layer.attention_out)
-            x = self._add(x, ops.gated(x, layer), layer.down)
-        logits = ops.project(x[tokens - 1 :: tokens].contiguous(), self.head, self.final_norm)
-        table[:1] += tokens
-        return self.group.concatenate(logits, 1, [len(span) for span in self.vocabulary])
+            attended = ops.attention(x, layer, index, step)
+            if wanted is not None and layer is self.layers[-1]:  # of the others, only keys and values are of use
+                x, attended = x[wanted], attended[wanted]
+            x = self._add(x, attended, layer.attention_out, layer.attention_out_norm)
+            x = self._add(x, ops.gated(x, layer), layer.down, layer.down_norm)
+        positions += 1
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For this rank's share of the vocabulary."""
+        logits = self.ops.project(hidden, self.head, self.final_norm)
+        return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
 
     def _embed(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
-            return F.embedding(ids, self.embedding)
-        return self.group.all_reduce(embed_share(ids, self.embedding, self.vocabulary[self.group.rank].start))
+            x = F.embedding(ids, self.embedding)
+        else:
+            x = self.group.all_reduce(embed_share(ids, self.embedding, self.vocabulary.own.start))
+        return x if self.embedding_scale is None else x.mul_(self.embedding_scale.to(x.dtype))
 
-    def _add(self, residual: Tensor, x: Tensor, projection: Projection) -> Tensor:
-        if self.group.size == 1:
+    def _add(self, residual: Tensor, x: Tensor, projection: Projection, norm: Norm | None) -> Tensor:
+        if self.group.size == 1 and not norm:
             return self.ops.project(x, projection, onto=residual)
-        return residual.add_(self.group.all_reduce(self.ops.project(x, projection)))
+        total = self.group.all_reduce(self.ops.project(x, projection))
+        return self.ops.norm(total, norm, onto=residual) if norm else residual.add_(total)
+
+
+def _turn(positions: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+    angles = torch.outer(positions, rope.frequencies.float())
+    cos, sin = angles.cos(), angles.sin()
+    return (cos, sin) if rope.amplitude == 1 else (cos * rope.amplitude, sin * rope.amplitude)

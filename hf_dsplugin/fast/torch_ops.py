@@ -1,37 +1,50 @@
 """The fused decoder's operations in PyTorch: the CPU's fast path, and the definition of what the kernels compute."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_dsplugin.fast.cache import KVCache
+from hf_dsplugin.fast.cache import KVCache, Run, slots_of
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
 from hf_dsplugin.quantization.int8 import int8_linear
 from hf_dsplugin.sharding.layers import affine, dense_linear
 
+_CAPPED_QUERIES = 512  # at a time: capped attention holds all their scores
+
 
 @dataclass
 class Step:
-    """One pass of the decoder: `row_tokens` new tokens for each row of the cache."""
+    """One pass of the decoder."""
 
     cache: KVCache
     table: Tensor
-    row_tokens: int
+    runs: Sequence[Run]  # none in a graph
     heads: int
     kv_heads: int
-    cos: Tensor  # [tokens, head width / 2]
-    sin: Tensor
-    masks: dict[int | None, Tensor | None] = field(default_factory=dict)  # by window
-    turn: tuple[Tensor, Tensor] | None = None  # cos and sin, laid out for a whole head
+    turns: dict[str, tuple[Tensor, Tensor]]  # by RoPE: cos and sin, [tokens, rotated features / 2]
+    shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for those after it
 
 
 class TorchOps:
-    """Activations are [tokens, features]."""
+    """Activations are [tokens, features]. `onto` is a residual, which an operation adds and may overwrite."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], norm.gain, norm.eps)
+    def prepare(self, layer: Layer, head: Projection) -> None:
+        """Compiles what other batch sizes will need."""
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1)
+
+    def norm(self, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
+        if norm.offset:
+            result = F.rms_norm(x.float(), x.shape[-1:], norm.gain.float() + norm.offset, norm.eps).to(x.dtype)
+        else:
+            result = F.rms_norm(x, x.shape[-1:], norm.gain, norm.eps)
+        return result if onto is None else onto.add_(result)
 
     def product(self, x: Tensor, projection: Projection) -> Tensor:
         weight, bias = projection.weight, projection.bias
@@ -45,49 +58,96 @@ class TorchOps:
     def project(
         self, x: Tensor, projection: Projection, norm: Norm | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        """`onto` is a residual, which this may overwrite."""
         result = self.product(self.norm(x, norm) if norm else x, projection)
         return result if onto is None else onto.add_(result)
 
     def gated(self, x: Tensor, layer: Layer) -> Tensor:
         gate, up = self.project(x, layer.gate_up, layer.mlp_norm).chunk(2, dim=1)
-        return F.silu(gate).mul_(up)
+        return (F.silu(gate) if layer.gate == "silu" else F.gelu(gate, approximate="tanh")).mul_(up)
 
     def attention(self, x: Tensor, layer: Layer, index: int, step: Step) -> Tensor:
-        heads, kv_heads, tokens, half = step.heads, step.kv_heads, step.row_tokens, step.cos.shape[1]
-        qkv = self.project(x, layer.qkv, layer.attention_norm).view(-1, tokens, heads + 2 * kv_heads, 2 * half)
-        qkv = qkv.transpose(1, 2)  # [rows, heads, tokens, width]
+        heads, kv_heads, cached = step.heads, step.kv_heads, step.cache.layers[index]
+        qkv = self.project(x, layer.qkv, layer.attention_norm).view(len(x), heads + 2 * kv_heads, -1)
         qk = qkv[:, : heads + kv_heads]
         if layer.head_norms:
             for part, norm in zip(qk.split([heads, kv_heads], dim=1), layer.head_norms, strict=True):
                 part.copy_(self.norm(part, norm))
-        if step.turn is None:
-            cos, sin = (part.view(-1, 1, tokens, half) for part in (step.cos, step.sin))
-            step.turn = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-        torch.addcmul(qk * step.turn[0], qk.roll(half, -1), step.turn[1], out=qk)
+        if layer.rope not in step.shared:
+            cos, sin = (part[:, None] for part in step.turns[layer.rope])
+            step.shared[layer.rope] = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        cos, sin = step.shared[layer.rope]
+        turned = qk if cos.shape[2] == qk.shape[2] else qk[..., : cos.shape[2]]
+        torch.addcmul(turned * cos, turned.roll(cos.shape[2] // 2, -1), sin, out=turned)
 
-        end = step.cache.length + tokens
-        cached = step.cache.layers[index][:, :, :end]
-        cached[:, :, -tokens:] = qkv[:, heads:]
-        keys, values = cached.chunk(2, dim=1)
-        if layer.window not in step.masks:
-            step.masks[layer.window] = _mask(step, layer.window, x.device)
-        mask, queries = step.masks[layer.window], qkv[:, :heads]
-        if tokens == 1:  # the heads that share a KV head go through it together, as if they were tokens
-            queries = queries.view(-1, kv_heads, heads // kv_heads, 2 * half)
-            return F.scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale).reshape(len(x), -1)
-        result = F.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, scale=layer.scale, enable_gqa=True
-        )
-        return result.transpose(1, 2).reshape(len(x), -1)
+        if layer.window not in step.shared:
+            step.shared[layer.window] = _blocks(step.runs, layer.window)
+        written, blocks = step.shared[layer.window]
+        cached.index_copy_(1, written, qkv[:, heads:].transpose(0, 1))
+        results = [block.attend(qkv[block.tokens, :heads], cached, layer) for block in blocks]
+        return results[0] if len(results) == 1 else torch.cat(results)
 
 
-def _mask(step: Step, window: int | None, device: torch.device) -> Tensor | None:
-    """[rows, 1, tokens, columns], or None where plain causal attention is right."""
-    cache, end = step.cache, step.cache.length + step.row_tokens
-    if not any(cache.starts) and end <= (window or end) and (step.row_tokens == 1 or cache.length == 0):
-        return None
-    columns = torch.arange(end, device=device)
-    age = columns[cache.length :, None] - columns
-    unpadded = columns >= torch.tensor(cache.starts, device=device)[:, None, None, None]
-    return (age >= 0) & (age < (window or end)) & unpadded
+class _Block:
+    """Runs of one length that attend together, as a left-padded batch."""
+
+    def __init__(self, runs: Sequence[Run], first_token: int, window: int | None) -> None:
+        self._rows, self._count = len(runs), runs[0].end - runs[0].start
+        self.tokens = slice(first_token, first_token + self._rows * self._count)
+        ends = [run.end for run in runs]
+        self._columns = columns = min(max(ends), window + self._count - 1) if window else max(ends)
+        slots = slots_of([run.row for run in runs], ends, columns)
+        self.written = slots[:, -self._count :].ravel()
+
+        # Rows that came together lie at even steps, and are read where they are.
+        self._first, self._stride = int(slots[0, 0]), int(slots[min(1, len(runs) - 1), 0] - slots[0, 0])
+        even = self._first + self._stride * np.arange(self._rows)[:, None] + np.arange(columns)
+        self._slots = None if self._stride >= 0 and np.array_equal(slots, even) else torch.from_numpy(slots.ravel())
+        self._window, self._mask = window or columns, None
+        if min(ends) < columns or self._window < columns or 1 < self._count < columns:
+            unpadded = torch.arange(columns) >= columns - torch.tensor(ends)[:, None, None, None]
+            self._mask = self._visible() & unpadded
+
+    def attend(self, queries: Tensor, cached: Tensor, layer: Layer) -> Tensor:
+        """[tokens, heads, width] -> [tokens, heads x width]"""
+        rows, (halves, capacity, width) = self._rows, cached.shape
+        if self._slots is None:
+            strides = (self._stride * width, capacity * width, width, 1)
+            both = cached.as_strided((rows, halves, self._columns, width), strides, self._first * width)
+        else:
+            both = cached.index_select(1, self._slots).view(halves, rows, -1, width).transpose(0, 1)
+        keys, values = both.chunk(2, dim=1)
+        if self._count == 1 and not layer.cap:  # the heads that share a KV head go through it as if they were tokens
+            queries = queries.view(rows, halves // 2, -1, width)
+            result = F.scaled_dot_product_attention(queries, keys, values, self._mask, scale=layer.scale)
+            return result.reshape(rows, -1)
+        queries = queries.unflatten(0, (rows, -1)).transpose(1, 2)
+        if layer.cap:
+            result = _capped(queries, keys, values, self._visible() if self._mask is None else self._mask, layer)
+        else:
+            result = F.scaled_dot_product_attention(
+                queries, keys, values, self._mask, is_causal=self._mask is None, scale=layer.scale, enable_gqa=True
+            )
+        return result.transpose(1, 2).reshape(rows * self._count, -1)
+
+    def _visible(self) -> Tensor:
+        visible = torch.ones(self._count, self._columns, dtype=torch.bool).tril_(self._columns - self._count)
+        return visible.triu_(self._columns - self._count - self._window + 1)
+
+
+def _blocks(runs: Sequence[Run], window: int | None) -> tuple[Tensor, list[_Block]]:
+    """The slots that a pass writes, and its attention: one block for a decode step, else one for each run."""
+    blocks: list[_Block] = []
+    for together in [runs] if all(run.end == run.start + 1 for run in runs) else ([run] for run in runs):
+        blocks.append(_Block(together, blocks[-1].tokens.stop if blocks else 0, window))
+    return torch.from_numpy(np.concatenate([block.written for block in blocks])), blocks
+
+
+def _capped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    assert layer.cap
+    grouped, results = queries.unflatten(1, (keys.shape[1], -1)), []
+    for piece, visible in zip(grouped.split(_CAPPED_QUERIES, -2), mask.split(_CAPPED_QUERIES, -2), strict=True):
+        scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4]).float()
+        scores = scores.mul_(layer.scale / layer.cap).tanh_().mul_(layer.cap)
+        weights = scores.masked_fill_(~visible.unsqueeze(-3), -torch.inf).softmax(-1).to(values.dtype)
+        results.append((weights.flatten(2, 3) @ values).view(piece.shape))
+    return torch.cat(results, dim=-2).flatten(1, 2)

@@ -2,13 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from hf_dsplugin.fast.cache import layer_entry
+from hf_dsplugin.fast.graphs import SIZES
 from hf_dsplugin.fast.torch_ops import Step, TorchOps
+from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
-from hf_dsplugin.kernels import pointwise
-from hf_dsplugin.kernels.attention import attend
+from hf_dsplugin.kernels import int8, pointwise
+from hf_dsplugin.kernels.attention import attend, tiles_of
 from hf_dsplugin.kernels.gemv import gemv
+from hf_dsplugin.kernels.sampling import argmax
+from hf_dsplugin.sharding.workspace import PAGE
 
 
 def _folded(x: Tensor, projection: Projection, **work: Any) -> Tensor | None:
@@ -19,30 +25,51 @@ def _folded(x: Tensor, projection: Projection, **work: Any) -> Tensor | None:
 
 
 class TritonOps(TorchOps):
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return pointwise.rms_norm(x, *norm)
+    def prepare(self, layer: Layer, head: Projection) -> None:
+        argmax(layer.mlp_norm.gain[None])
+        for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down, head):
+            if projection.weight is not None and projection.scales is not None:
+                outputs, inputs = projection.weight.shape
+                x = layer.mlp_norm.gain.new_zeros(2 * SIZES[-1], inputs)
+                for size in (*SIZES, len(x)):
+                    self.project(x[:size], projection)
+                    if projection is layer.attention_out or projection is layer.down:
+                        self.project(x[:size], projection, onto=x.new_zeros(size, outputs))
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return argmax(logits)
+
+    def norm(self, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
+        return pointwise.rms_norm(x, norm, onto)
 
     def project(
         self, x: Tensor, projection: Projection, norm: Norm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         if (result := _folded(x, projection, norm=norm, residual=onto)) is not None:
             return result
-        weight = projection.weight
-        if onto is not None and weight is not None and projection.scales is projection.bias is norm is None:
+        weight, scales = projection.weight, projection.scales
+        x = self.norm(x, norm) if norm else x
+        if weight is not None and scales is not None:
+            return int8.matmul(x, weight, scales, projection.bias, onto)
+        if onto is not None and weight is not None and projection.bias is None:
             return onto.addmm_(x, weight.T)
-        return super().project(x, projection, norm, onto)
+        return super().project(x, projection, None, onto)
 
     def gated(self, x: Tensor, layer: Layer) -> Tensor:
-        result = _folded(x, layer.gate_up, norm=layer.mlp_norm, gated=True)
-        return pointwise.gate(self.project(x, layer.gate_up, layer.mlp_norm)) if result is None else result
+        if (result := _folded(x, layer.gate_up, norm=layer.mlp_norm, gate=layer.gate)) is not None:
+            return result
+        return pointwise.gate(self.project(x, layer.gate_up, layer.mlp_norm), layer.gate)
 
     def attention(self, x: Tensor, layer: Layer, index: int, step: Step) -> Tensor:
-        slot, norms = step.cache.table_slot(index), layer.head_norms
-        rotation = pointwise.Rotation(step.cos, step.sin, step.table, slot, step.heads, step.kv_heads)
+        cos, sin = step.turns[layer.rope]
+        rotation = pointwise.Rotation(cos, sin, step.table, layer_entry(index, len(x)), step.heads, step.kv_heads, PAGE)
+        queries = None
         # A head's norm needs the whole head, and a program of the product has only a few of its features.
-        queries = None if norms else _folded(x, layer.qkv, norm=layer.attention_norm, rotation=rotation)
+        if not layer.head_norms and 2 * cos.shape[1] == step.cache.layers[index].shape[2]:
+            queries = _folded(x, layer.qkv, norm=layer.attention_norm, rotation=rotation)
         if queries is None:
-            gains, eps = ((norms[0].gain, norms[1].gain), norms[0].eps) if norms else (None, 0.0)
-            qkv = self.project(x, layer.qkv, layer.attention_norm)
-            queries = pointwise.rotate(qkv, rotation, step.row_tokens, gains, eps)
-        return attend(queries, rotation, step.row_tokens, layer.scale, layer.window)
+            queries = pointwise.rotate(self.project(x, layer.qkv, layer.attention_norm), rotation, layer.head_norms)
+        if 0 < len(step.runs) < len(x) and "tiles" not in step.shared:
+            tiles = tiles_of([run.end - run.start for run in step.runs], queries, rotation)
+            step.shared["tiles"] = to_device(tiles, x.device, torch.int32)
+        return attend(queries, rotation, step.shared.get("tiles"), layer.scale, layer.window, layer.cap)

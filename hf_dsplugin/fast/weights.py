@@ -3,21 +3,42 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hf_dsplugin.quantization.int8 import Int8Linear
+from hf_dsplugin.sharding.traits import Traits
+
+GATES = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}  # by activation
 
 
 class Norm(NamedTuple):
     gain: Tensor
     eps: float
+    offset: float  # added to the gain
 
     @classmethod
-    def of(cls, module: Any) -> "Norm":
-        return cls(module.weight.data, module.variance_epsilon)
+    def of(cls, module: Any, traits: Traits) -> "Norm":
+        eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return cls(module.weight.data, eps, traits.gain_offset)
+
+
+class Rope(NamedTuple):
+    frequencies: Tensor
+    amplitude: float
+
+    @classmethod
+    def of(cls, rotary: Any, kind: str) -> "Rope":
+        """LongRoPE changes its frequencies for long calls, which don't come here."""
+        name = "original_inv_freq" if rotary.rope_type == "longrope" else "inv_freq"
+        return cls(getattr(rotary, f"{kind}{name}"), getattr(rotary, f"{kind}attention_scaling"))
+
+
+def activation_of(config: Any) -> str:
+    return getattr(config, "hidden_activation", None) or config.hidden_act
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,10 @@ class Projection:
         if all(module.weight.is_floating_point() for module in modules):
             return cls(_fuse([module.weight for module in modules]), None, bias)
         return cls(None, None, bias, tuple(map(weakref.proxy, modules)))  # weakly, as they lead back to this
+
+    @property
+    def nbytes(self) -> int:
+        return sum(module.weight.nbytes for module in self.modules) if self.weight is None else self.weight.nbytes
 
 
 def _fuse(tensors: Sequence[Tensor]) -> Tensor:
@@ -61,36 +86,55 @@ class Layer:
     attention_norm: Norm
     qkv: Projection
     head_norms: tuple[Norm, Norm] | None  # of each query and key head
+    rope: str  # which of the model's, as the prefix of its attributes
     scale: float
     window: int | None
+    cap: float | None  # scores go through tanh, so that they stay under it
     attention_out: Projection
+    attention_out_norm: Norm | None
     mlp_norm: Norm
     gate_up: Projection
+    gate: str
     down: Projection
+    down_norm: Norm | None
 
     @classmethod
-    def of(cls, layer: Any, adds_summed_bias: bool) -> "Layer":
-        attention, mlp = layer.self_attn, layer.mlp
-        window = getattr(attention.config, "sliding_window", None) if attention.config.model_type == "mistral" else None
+    def of(cls, layer: Any, rotary: Any, traits: Traits, adds_summed_bias: bool) -> "Layer":
+        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
+        norm = partial(Norm.of, traits=traits)
+        after_attention = norm(layer.post_attention_layernorm)
+        # Stock's SDPA leaves the cap out.
+        cap = None if config._attn_implementation == "sdpa" else getattr(attention, "attn_logit_softcapping", None)
         return cls(
-            Norm.of(layer.input_layernorm),
-            Projection.of(attention.q_proj, attention.k_proj, attention.v_proj),
-            (Norm.of(attention.q_norm), Norm.of(attention.k_norm)) if hasattr(attention, "q_norm") else None,
-            attention.scaling,
-            getattr(attention, "sliding_window", window),
+            norm(layer.input_layernorm),
+            Projection.of(*_children(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")),
+            (norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+            "" if hasattr(rotary, "inv_freq") else f"{attention.layer_type}_",
+            float(attention.scaling),
+            getattr(config if traits.window_in_config else attention, "sliding_window", None),
+            cap and float(cap),
             Projection.of(attention.o_proj, with_bias=adds_summed_bias),
-            Norm.of(layer.post_attention_layernorm),
-            Projection.of(mlp.gate_proj, mlp.up_proj),
+            after_attention if traits.norms_outputs else None,
+            norm(layer.pre_feedforward_layernorm) if traits.norms_outputs else after_attention,
+            Projection.of(*_children(mlp, "gate_up_proj", "gate_proj", "up_proj")),
+            GATES[activation_of(config)],
             Projection.of(mlp.down_proj, with_bias=adds_summed_bias),
+            norm(layer.post_feedforward_layernorm) if traits.norms_outputs else None,
         )
 
 
-_SCALARS = ("scaling", "variance_epsilon", "attention_scaling", "sliding_window")
+def _children(module: nn.Module, *names: str) -> list[nn.Module]:
+    return [getattr(module, name) for name in names if hasattr(module, name)]
 
 
-def structure(modules: Sequence[nn.Module]) -> list[Any]:
+_SCALARS = ("scaling", "variance_epsilon", "eps", "attention_scaling", "sliding_window", "attn_logit_softcapping")
+_SETTINGS = ("sliding_window", "final_logit_softcapping", "num_hidden_layers", "_attn_implementation")
+
+
+def structure(modules: Sequence[Any]) -> list[Any]:
     """Changes with anything but weights that the decoder was built from."""
-    facts: list[Any] = [next(modules[0].parameters()).dtype]
+    config = modules[0].config.get_text_config()
+    facts: list[Any] = [next(modules[0].parameters()).dtype, *(getattr(config, name, None) for name in _SETTINGS)]
     for module in modules:
         facts += (type(module).forward, *map(vars(module).get, _SCALARS))
     return facts

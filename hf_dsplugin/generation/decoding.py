@@ -1,62 +1,146 @@
 """Greedy decoding and sampling, for all the requests of a group that can share a batch."""
 
 import contextlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from hf_dsplugin.fast.steppers import CACHE_FIELD, OwnStepper, Stepper
-from hf_dsplugin.generation.chooser import Chooser, Prepared
+from hf_dsplugin.distributed import timeline
+from hf_dsplugin.distributed.world import join
+from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.fast.fixed_cache import CACHE_FIELD
+from hf_dsplugin.fast.fused import FusedStepper
+from hf_dsplugin.fast.guessers import Draft, Lookup
+from hf_dsplugin.fast.own import OwnStepper
+from hf_dsplugin.fast.speculation import MOST_GUESSES, Guesser, Speculation
+from hf_dsplugin.fast.steppers import Stepper
+from hf_dsplugin.generation.assistants import fast_path_of
+from hf_dsplugin.generation.chooser import Chooser
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.generation.lockstep import Entry, Lockstep
+from hf_dsplugin.generation.jobs import Entry, Job
+from hf_dsplugin.generation.lockstep import Lockstep
+from hf_dsplugin.generation.prepared import Prepared
+from hf_dsplugin.generation.progress import Progress
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
+from hf_dsplugin.settings import parse_size
+from hf_dsplugin.sharding.memory import available_bytes
+from hf_dsplugin.sharding.workspace import PREFILL_TOKENS, Workload, working_bytes
+
+_USABLE = 0.9  # of the free memory: the allocator loses some to fragments
+_LISTED_ROWS = 16  # of a list at a time, on the model's own forward
 
 
 def decode(engine: Engine, request: Request | None, members: Sequence[int]) -> Any:
     """Collective. Decodes the group's batchable requests together; `request` is this rank's, if it has one."""
-    if request is None:
-        return _decode(engine, None, members, False)
-    loop = partial(_decode, engine, members=members, has_own_processors=request.has_own_processors)
-    return engine.module().generate_with(loop, {**request.kwargs, **request.private})
+    with timeline.phase("prefill", engine.module()):
+        if request is None:
+            return _decode(engine, None, members, None)
+        loop = partial(_decode, engine, request, members)
+        return engine.module().generate_with(loop, {**request.kwargs, **request.private})
 
 
 @torch.no_grad()
-def _decode(engine: Engine, prepared: Prepared | None, members: Sequence[int], has_own_processors: bool) -> Any:
+def _decode(engine: Engine, request: Request | None, members: Sequence[int], prepared: Prepared | None) -> Any:
     model, group = engine.module(), engine.group
-    chooser = entry = None
-    if prepared:
-        chooser = Chooser(prepared, model.config.vocab_size)
-        if members[0] == group.rank:
-            ids, mask, config = prepared.input_ids, prepared.attention_mask, prepared.config
-            entry = Entry(
-                list(members),
-                ids.tolist(),
-                [0] * len(ids) if mask is None else (mask == 0).sum(1).tolist(),
-                chooser.max_length,
-                chooser.eos,
-                bool(config.return_dict_in_generate),
-                has_own_processors,
-                state_for_request(group.device, group.dp_rank) if config.do_sample else None,
-            )
-
-    usable = engine.is_fast()
-    state = [entry and vars(entry), usable, engine.fast_path.staleness(model) if usable else 0]
-    described, all_usable, staleness = zip(*group.channel.share(state), strict=True)
-    entries = [Entry(**fields) for fields in described if fields]
-    randomness = next((entry.randomness for entry in entries if group.rank in entry.members), None)
+    chooser = entry = assistant = None
     with contextlib.ExitStack() as stack:
-        stepper: Stepper = OwnStepper(model)
-        if all(all_usable):
-            stepper = stack.enter_context(engine.fast_path.stepper(model, max(staleness)))
+        if request and prepared:
+            prepared.is_list, assistant = request.is_list, request.kwargs.get("assistant_model")
+            assert prepared.is_rowwise or not prepared.is_list, "`can_generate_each` comes first"
+            progress = Progress(len(prepared.input_ids), members[0] == group.rank and group.dp_rank == 0)
+            stack.callback(progress.close)
+            chooser = Chooser(prepared, model.config.get_text_config().vocab_size, progress)
+            entry = _entry(engine, request, members, prepared) if members[0] == group.rank else None
+
+        usable = engine.is_fast()
+        state = [entry and vars(entry), usable and [engine.fast_path.staleness(model), _budget(engine)]]
+        described, readiness = zip(*group.channel.share(state), strict=True)
+        jobs = [Job.of(Entry(**fields)) for fields in described if fields]
+        if any(job.entry.assisted and len(job.members) < group.size for job in jobs):
+            raise UnsupportedError("`assistant_model` can't be sent to other ranks: pass it on all of a TP group.")
+        stepper = stack.enter_context(_stepper(engine, jobs, readiness, assistant))
+        if chooser:
+            chooser.sampler.has_kernels = group.device.type == "cuda" and not isinstance(stepper, OwnStepper)
+        randomness = next((job.entry.randomness for job in jobs if group.rank in job.members), None)
         stack.enter_context(drawing_from(randomness, group.device))
-        lockstep = Lockstep(group, stepper, entries, engine.heads, model.config)
+        lockstep = Lockstep(group, stepper, jobs, engine.heads, model.config)
         lockstep.run(chooser)
 
-    if chooser is None or not chooser.config.return_dict_in_generate:
-        return chooser and chooser.sequences
-    fields = {"scores": chooser.scores, "logits": chooser.logits, CACHE_FIELD: lockstep.cache}
-    return GenerateDecoderOnlyOutput(sequences=chooser.sequences, **fields)
+    if chooser is None:
+        return None
+    if chooser.prepared.is_list:
+        return chooser.separate_sequences()
+    if not chooser.prepared.config.return_dict_in_generate:
+        return chooser.sequences()
+    fields = {"scores": chooser.sampler.scores, "logits": chooser.logits, CACHE_FIELD: lockstep.cache}
+    return GenerateDecoderOnlyOutput(sequences=chooser.sequences(), **fields)
+
+
+def _entry(engine: Engine, request: Request, members: Sequence[int], prepared: Prepared) -> Entry:
+    config, assistant = prepared.config, request.kwargs.get("assistant_model")
+    lookup = config.prompt_lookup_num_tokens and (config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
+    assisted = 0 if lookup or assistant is None else assistant.generation_config.num_assistant_tokens or MOST_GUESSES
+    return Entry(
+        members=list(members),
+        prompts=prepared.prompts,
+        width=prepared.input_ids.shape[1],
+        most=prepared.most_tokens(),
+        least=prepared.least_tokens(),
+        eos=prepared.eos,
+        is_list=prepared.is_list,
+        is_rowwise=prepared.is_rowwise,
+        needs_lockstep=bool(config.do_sample or prepared.streamer is not None) and not prepared.is_list,
+        takes_best=prepared.is_rowwise and not config.do_sample and not prepared.other_processors,
+        has_criteria=bool(prepared.other_criteria),
+        returns_cache=bool(config.return_dict_in_generate),
+        has_own_processors=request.has_own_processors and not prepared.is_rowwise,
+        randomness=state_for_request(engine.group.device, engine.group.dp_rank) if config.do_sample else None,
+        lookup=lookup,
+        assisted=int(assisted),
+    )
+
+
+def _budget(engine: Engine) -> int:
+    """The bytes that this rank has for a call's cache and scores."""
+    device, limit = engine.group.device, engine.settings.max_memory
+    free = int(_USABLE * available_bytes(device, join(engine.timeout).ranks_on_device))
+    if limit:
+        free = min(free, parse_size(limit) - engine.plan.weight_bytes)
+    return free - working_bytes(engine.module(), engine.plan, Workload(1, PREFILL_TOKENS), device.type == "cuda")[1]
+
+
+@contextlib.contextmanager
+def _stepper(engine: Engine, jobs: Sequence[Job], readiness: Sequence[Any], assistant: Any) -> Iterator[Stepper]:
+    """Collective. The fastest that every rank can use."""
+    model, fast_path = engine.module(), engine.fast_path
+    if all(readiness):
+        staleness, budgets = zip(*readiness, strict=True)
+        with fast_path.stepper(model, max(staleness), min(budgets)) as fused:
+            if fused:
+                with _guesser(engine, jobs, fused, assistant) as guesser:
+                    yield Speculation(fused, guesser, jobs[0].rows[0].tokens) if guesser else fused
+                return
+    steps = max(most for job in jobs for most in job.entry.most)
+    with contextlib.nullcontext() if engine.pager else fast_path.replaying(model, steps):
+        enough_rows = _LISTED_ROWS if any(job.entry.is_list for job in jobs) else math.inf
+        yield OwnStepper(model, engine.group, enough_rows, fast_path.replay())
+
+
+@contextlib.contextmanager
+def _guesser(engine: Engine, jobs: Sequence[Job], fused: FusedStepper, assistant: Any) -> Iterator[Guesser | None]:
+    """Collective. Guesses serve a row that is decoded alone; they never change its tokens."""
+    entry, group = jobs[0].entry, engine.group
+    if len(jobs) > 1 or not (entry.lookup or entry.assisted):
+        yield None
+    elif entry.lookup:
+        yield Lookup(*entry.lookup, fused)
+    else:
+        path = fast_path_of(assistant, engine)
+        with path.stepper(assistant, max(group.channel.share(path.staleness(assistant)))) as drafter:
+            passed = all(group.channel.share(drafter is not None))
+            yield Draft(entry.assisted, drafter, fused, group) if drafter and passed else None

@@ -1,5 +1,6 @@
 """A call as data, and whether it can be decoded in a batch with others."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.generation import GenerationMode
 OWN_PROCESSORS = ("logits_processor", "prefix_allowed_tokens_fn")
 PRIVATE_ARGUMENTS = (*OWN_PROCESSORS, "stopping_criteria", "streamer", "tokenizer")  # they never leave their rank
 _BATCHABLE_ARGUMENTS = {"input_ids", "inputs", "attention_mask", "generation_config", *PRIVATE_ARGUMENTS}
+_OTHER_SPECULATION = ("assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Request:
     autocast: str | None = None
     need: int = 0  # bytes besides weights, where the weights are paged
     is_empty: bool = False
+    is_list: bool = False  # each row counts as a call of its own, without its padding
     private: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -56,11 +59,38 @@ def is_empty_batch(model: Any, kwargs: dict[str, Any]) -> bool:
     return any(isinstance(value, Tensor) and value.shape[:1] == (0,) for value in inputs)
 
 
+def longest_length(config: GenerationConfig, prompt: int) -> int:
+    """At least that of the call's result."""
+    length = prompt + config.max_new_tokens if config.max_new_tokens else max(prompt + 20, config.max_length)
+    return math.ceil(min(length, 1 << 40))
+
+
+def speculates(config: GenerationConfig, kwargs: dict[str, Any]) -> bool:
+    return config.get_generation_mode(kwargs.get("assistant_model")) == GenerationMode.ASSISTED_GENERATION
+
+
+def _has_valid_lookup(config: GenerationConfig) -> bool:
+    sizes = (config.prompt_lookup_num_tokens, config.max_matching_ngram_size or None)
+    return all(size is None or (isinstance(size, int) and size > 0) for size in sizes)
+
+
+def _changing_rope(model: Any, length: int) -> str | None:
+    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    for rope in [parameters, *(of_layers for of_layers in parameters.values() if isinstance(of_layers, dict))]:
+        kind = rope.get("rope_type")
+        is_short = rope is parameters and length <= rope.get("original_max_position_embeddings", 0)
+        if kind == "dynamic" or (kind == "longrope" and not is_short):
+            return kind
+    return None
+
+
 def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> str | None:
     """`config` has the call's settings applied, and `kwargs` holds its arguments by name, none of them None."""
-    if extra := [name for name in kwargs if name not in _BATCHABLE_ARGUMENTS and not hasattr(config, name)]:
+    known = {*_BATCHABLE_ARGUMENTS, "assistant_model"}
+    if extra := [name for name in kwargs if name not in known and not hasattr(config, name)]:
         return f"the call passes `{extra[0]}`"
-    if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+    mode = config.get_generation_mode(kwargs.get("assistant_model"))
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION):
         return f"the call uses {mode.value.replace('_', ' ')}"
     needs_stock = {
         "use_cache=False": not config.use_cache,
@@ -75,17 +105,20 @@ def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, An
                 "token_healing",
                 "compile_config",
                 "is_assistant",
+                *_OTHER_SPECULATION,
             )
         },
     }
     if setting := next((name for name, is_set in needs_stock.items() if is_set), None):
         return f"the call sets {setting}"
-    if (rope := (getattr(model.config, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope"):
-        return f"{rope} RoPE depends on the longest row of a batch"
 
     prompt, mask = prompt_of(kwargs), kwargs.get("attention_mask")
     if prompt is None or prompt.ndim != 2 or 0 in prompt.shape:
         return "the call has no prompt of token ids"
+    if speculates(config, kwargs) and (len(prompt) > 1 or not _has_valid_lookup(config)):
+        return "stock refuses this assisted call"
+    if rope := _changing_rope(model, longest_length(config, prompt.shape[1])):
+        return f"{rope} RoPE depends on the longest row of a batch"
     if mask is None:  # stock then takes pad tokens for padding, unless they also end a sequence
         ends = torch.as_tensor(config.eos_token_id if config.eos_token_id is not None else []).view(-1).tolist()
         if config.pad_token_id is None or config.pad_token_id in ends:

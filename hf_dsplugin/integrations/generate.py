@@ -1,9 +1,11 @@
 """The generate mixin."""
 
+import contextlib
 import inspect
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -13,18 +15,22 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from hf_dsplugin.distributed import timeline
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
-from hf_dsplugin.generation.chooser import Prepared
+from hf_dsplugin.generation.assistants import why_not_assistant
 from hf_dsplugin.generation.decoding import decode
 from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.generation.prepared import Prepared
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import (
     PRIVATE_ARGUMENTS,
     Request,
     autocast_dtype,
     is_empty_batch,
+    longest_length,
     prompt_of,
+    speculates,
     why_not_batchable,
 )
 from hf_dsplugin.generation.service import service_of
@@ -57,8 +63,17 @@ def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 def _need(engine: Engine, config: GenerationConfig, kwargs: dict[str, Any]) -> int:
     inputs = next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim > 1), None)
     rows, prompt = (1, 1) if inputs is None else inputs.shape[:2]
-    length = prompt + config.max_new_tokens if config.max_new_tokens else max(prompt + 20, config.max_length)
-    return engine.need(rows * max(config.num_beams, config.num_return_sequences), prompt, int(min(length, 1 << 40)))
+    return engine.need(
+        rows * max(config.num_beams, config.num_return_sequences), prompt, longest_length(config, prompt)
+    )
+
+
+def _why_not_decoded(model: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> str | None:
+    """Why our loop can't take the call. Only the fused decoder checks guesses."""
+    if (reason := why_not_batchable(model, config, kwargs)) or not speculates(config, kwargs):
+        return reason
+    assistant = None if config.prompt_lookup_num_tokens else kwargs.get("assistant_model")
+    return model.ds_engine.fast_path.why_not(model) or (assistant and why_not_assistant(assistant, model.ds_engine))
 
 
 def _for(variable: ContextVar[Any], model: Any) -> Any:
@@ -71,20 +86,19 @@ class Generation:
 
     ds_engine: Engine
 
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        engine = vars(self).get("ds_engine")
+        if args or (replay := engine and engine.fast_path.replay()) is None:
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        return replay(super().__call__, kwargs)  # type: ignore[misc]
+
     @wraps(GenerationMixin.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         engine, kwargs = self.ds_engine, _by_name(self, args, kwargs)
-        group, prompt = engine.group, prompt_of(kwargs)
-        if group.size > 1 and is_shared_call(engine):
+        if engine.group.size > 1 and is_shared_call(engine):
             return super().generate(**kwargs)  # type: ignore[misc]
 
-        if group.size > 1:
-            output = service_of(group).submit(engine, lambda: self._ds_request(kwargs))
-        else:
-            with engine.together(), without_cudnn_attention():
-                request = self._ds_request(kwargs)
-                with engine.weights(request.need):
-                    output = None if request.is_empty else self._ds_generate_alone(request)
+        prompt, output = prompt_of(kwargs), self._ds_submit(kwargs)
         if is_empty_batch(self, kwargs):
             return self._ds_empty_output(prompt, kwargs)
         if prompt is None:
@@ -95,11 +109,42 @@ class Generation:
             output.sequences = output.sequences.to(prompt.device)
         return output
 
+    def can_generate_each(self: Any, settings: dict[str, Any]) -> bool:
+        """Whether `generate_each` takes these settings. Runs no forward."""
+        if self.ds_engine.pager or not self.ds_engine.is_fast():
+            return False
+        prompt = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        kwargs = _by_name(self, (), {"input_ids": prompt, "attention_mask": prompt + 1, **settings})
+        try:
+            config = self._ds_config(kwargs)
+            if "streamer" in kwargs or speculates(config, kwargs) or why_not_batchable(self, config, kwargs):
+                return False
+            return self.generate_with(lambda prepared: replace(prepared, is_list=True).is_rowwise, kwargs)
+        except (ValueError, TypeError):  # a real call raises it again, where the other ranks hear of it
+            return False
+
+    def generate_each(self: Any, **kwargs: Any) -> list[Tensor] | None:
+        """For each row of a left-padded batch, on the CPU, what `generate` gives for it alone; None if it can't."""
+        kwargs = _by_name(self, (), kwargs)
+        if autocast_dtype(self.device) or why_not_batchable(self, self._ds_config(kwargs), kwargs):
+            return None
+        return self._ds_submit(kwargs, is_list=True)
+
+    def _ds_submit(self: Any, kwargs: dict[str, Any], is_list: bool = False) -> Any:
+        engine = self.ds_engine
+        with timeline.phase("prefill", self):
+            if engine.group.size > 1:
+                return service_of(engine.group).submit(engine, lambda: self._ds_request(kwargs, is_list))
+            with engine.together(), without_cudnn_attention():
+                request = self._ds_request(kwargs, is_list)
+                with engine.weights(request.need):
+                    return None if request.is_empty else self._ds_generate_alone(request)
+
     def _ds_config(self: Any, kwargs: dict[str, Any]) -> GenerationConfig:
         settings = {name: value for name, value in kwargs.items() if name not in _GENERATE_PARAMETERS}
         return self._prepare_generation_config(kwargs.get("generation_config"), **settings)[0]
 
-    def _ds_request(self: Any, kwargs: dict[str, Any]) -> Request:
+    def _ds_request(self: Any, kwargs: dict[str, Any], is_list: bool) -> Request:
         engine, prompt = self.ds_engine, prompt_of(kwargs)
         if is_empty_batch(self, kwargs):
             return Request(engine.number, "", {}, is_empty=True)
@@ -110,8 +155,8 @@ class Generation:
             )
         batchable = family_of(type(self)) in STEPPED
         if batchable and prompt is not None:
-            check_token_ids(prompt, self.config.vocab_size)
-        if reason := why_not_batchable(self, config, kwargs) if batchable else None:
+            check_token_ids(prompt, self.config.get_text_config().vocab_size)
+        if reason := _why_not_decoded(self, config, kwargs) if batchable else None:
             logger.info(f"Not on the fast path: {reason}.")
         autocast = autocast_dtype(device)
         kwargs = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in kwargs.items()}
@@ -120,20 +165,36 @@ class Generation:
             "",
             {name: value for name, value in kwargs.items() if name not in PRIVATE_ARGUMENTS},
             defaults=self.generation_config,
-            samples=bool(config.do_sample),
+            samples=bool(config.do_sample) or "temperature" in kwargs,  # which makes Whisper sample
             batchable=batchable and not reason and not autocast,
             autocast=autocast,
             need=_need(engine, config, kwargs) if engine.pager else 0,
+            is_list=is_list,
             private={name: value for name, value in kwargs.items() if name in PRIVATE_ARGUMENTS},
         )
 
     def _ds_generate_alone(self: Any, request: Request) -> Any:
         engine, group = self.ds_engine, self.ds_engine.group
-        if request.batchable and engine.is_fast():
+        # Our loop starts a step before the host has read the last one's tokens, which only pays with a graph.
+        if request.batchable and (
+            request.is_list or engine.is_fast() or (not engine.pager and engine.fast_path.kind_of_step(self))
+        ):
             return decode(engine, request, [0])
         branches = request.samples and group.dp_rank > 0
         with drawing_from(state_for_request(group.device, group.dp_rank) if branches else None, group.device):
-            return super().generate(**request.kwargs, **request.private)  # type: ignore[misc]
+            return self._ds_generate_as_stock({**request.kwargs, **request.private})
+
+    def _ds_generate_as_stock(self: Any, kwargs: dict[str, Any]) -> Any:
+        """Collective. Stock's own loop, on the model's own forward: in a CUDA graph, where that is safe."""
+        engine = self.ds_engine
+        with contextlib.ExitStack() as stack:
+            if engine.group.can_capture and not engine.pager:
+                config, prompt = self._ds_config(kwargs), prompt_of(kwargs)
+                width = 0 if prompt is None or self.config.is_encoder_decoder else prompt.shape[-1]
+                watches = config.output_attentions or config.output_hidden_states
+                if not (watches or speculates(config, kwargs) or "custom_generate" in kwargs):
+                    stack.enter_context(engine.fast_path.replaying(self, longest_length(config, width) - width))
+            return super().generate(**kwargs)  # type: ignore[misc]
 
     def _ds_empty_output(self: Any, prompt: Tensor | None, kwargs: dict[str, Any]) -> Any:
         if prompt is None or prompt.is_floating_point():
@@ -156,14 +217,22 @@ class Generation:
             kwargs = {**kwargs, "streamer": turn.guard_streamer(kwargs["streamer"])}
         token, own_defaults, self.generation_config = _turn.set((self, turn)), self.generation_config, defaults
         try:
-            return super().generate(**kwargs)  # type: ignore[misc]
+            return self._ds_generate_as_stock(kwargs)
         finally:
             _turn.reset(token)
             self.generation_config = own_defaults
 
     @wraps(GenerationMixin._sample)
-    def _sample(
+    def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._ds_loop(super()._sample, *args, **kwargs)  # type: ignore[misc]
+
+    @wraps(GenerationMixin._assisted_decoding)
+    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._ds_loop(super()._assisted_decoding, *args, **kwargs)  # type: ignore[misc]
+
+    def _ds_loop(
         self: Any,
+        stock: Callable[..., Any],
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
@@ -171,7 +240,7 @@ class Generation:
         **kwargs: Any,
     ) -> Any:
         if (loop := _for(_decoder, self)) is None:
-            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)  # type: ignore[misc]
+            return stock(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
         _decoder.set(None)  # a processor may start a call of its own
         mask, pad, streamer = kwargs.get("attention_mask"), generation_config._pad_token_tensor, kwargs.get("streamer")
         return loop(Prepared(input_ids, mask, generation_config, logits_processor, stopping_criteria, pad, streamer))
@@ -200,4 +269,4 @@ def why_not_fast(model: Any, *args: Any, **kwargs: Any) -> str | None:
     engine, config = model.ds_engine, model._ds_config(kwargs)
     if engine.pager and not engine.pager.holds_everything(_need(engine, config, kwargs)):
         return "the weights don't all fit the budget, so some are streamed"
-    return engine.fast_path.why_not(model) or why_not_batchable(model, config, kwargs)
+    return engine.fast_path.why_not(model) or _why_not_decoded(model, config, kwargs)

@@ -19,6 +19,7 @@ from hf_dsplugin.errors import RequestError, SettingError
 from hf_dsplugin.generation.draining import draining
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.fingerprint import fingerprint
+from hf_dsplugin.integrations import lists  # noqa: F401  (it installs itself)
 from hf_dsplugin.integrations.from_pretrained import plugin_for
 from hf_dsplugin.integrations.load import loading_together
 from hf_dsplugin.integrations.matching import check_loaded_with

@@ -1,75 +1,121 @@
-"""Causal attention over the KV cache, for a prompt or a decode step.
+"""Causal attention over the paged KV cache, for packed prompts or a decode step.
 
-A program takes one KV head and a tile of its queries: tokens times the heads that share it. A decode step has too
-few of those to fill a GPU, so it also splits the keys, and a second kernel joins the parts.
+A program takes one KV head and a tile of its queries: consecutive tokens of one row, times the heads that share the KV
+head. A decode step has too few of those to fill a GPU, so it also splits the keys, and a second kernel joins the parts.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_dsplugin.kernels.common import CAPACITY, LENGTH, STARTS, await_inputs, cache_layer, multiprocessors, overlap
+from hf_dsplugin.kernels.common import await_inputs, cache_layer, has_large_tiles, multiprocessors, overlap, place_of
 from hf_dsplugin.kernels.pointwise import Rotation
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 1 << 30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["slot", "row_tokens", "window"])
+@triton.jit
+def _absorb(
+    peak, total, result, q, keys, values, pages, start, end, positions, window, scale, cap,
+    MASKED: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """Adds a block of keys, which lies within one page, to a running softmax."""
+    n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
+    at = (tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE) * D + (n[:, None] * D + d)
+    if MASKED or D != BLOCK_D:
+        cached = (start + n < end)[:, None] & (d < D)
+        k, v = tl.load(keys + at, cached, 0.0), tl.load(values + at, cached, 0.0)
+    else:
+        k, v = tl.load(keys + at), tl.load(values + at)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if cap is None:
+        scores *= scale * _LOG2_E
+    else:
+        scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
+    if MASKED:
+        age = positions[:, None] - (start + n)[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+    result = tl.dot(weights.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
+    return new_peak, total * fade + tl.sum(weights, 1), result
+
+
+@triton.jit(do_not_specialize=["entry", "window"])
 def _attend(
-    queries, out, part_sums, table, slot, row_tokens, window, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
+    queries, out, parts, part_sums, tiles, table, entry, window, scale, cap,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # the longest first
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    m, d = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-    token = m // GROUP
-    head = ((row * row_tokens + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + m % GROUP
-    live = (token < row_tokens)[:, None] & (d < D)
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    if tiles is None:
+        token, count = tile, 1
+    else:
+        token, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    head = ((token + m // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + m % GROUP
+    asked = m // GROUP < count
+    live = asked[:, None] & (d < D)
+    position, pages = place_of(table, token)
+    positions = position + m // GROUP
+    layer, capacity = cache_layer(table, entry, queries)
+    keys, values = layer + kv_head * capacity * D, layer + (KV_HEADS + kv_head) * capacity * D
+    first, end = tl.maximum(position - window + 1, 0) // BLOCK_N * BLOCK_N, tl.maximum(position + count, 0)
 
     await_inputs(OVERLAP)
     q = tl.load(queries + head[:, None] * D + d, live, 0.0)
-    length, capacity = tl.load(table + LENGTH).to(tl.int32), tl.load(table + CAPACITY)
-    keys = cache_layer(table, slot, queries) + (row * 2 * KV_HEADS + kv_head) * capacity * D
-    values = keys + KV_HEADS * capacity * D
-    first = tl.maximum(tl.load(table + STARTS + row).to(tl.int32), length + tile * BLOCK_M // GROUP - window + 1)
-    end = length + tl.minimum(row_tokens, (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
-    share = tl.cdiv(tl.cdiv(tl.maximum(end - first, 0), splits), BLOCK_N) * BLOCK_N
-    first += split * share
-    end = tl.minimum(end, first + share)
-
-    peak = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a padding query, which sees no key, gives 0
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a query which sees no key gives 0
     total = tl.zeros((BLOCK_M,), tl.float32)
     result = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for start in range(first, end, BLOCK_N):
-        n = start + tl.arange(0, BLOCK_N)
-        at, cached = n[:, None] * D + d, (n < end)[:, None] & (d < D)
-        k, v = tl.load(keys + at, cached, 0.0), tl.load(values + at, cached, 0.0)
-        age = (length + token)[:, None] - n[None, :]
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        total = total * fade + tl.sum(weights, 1)
-        result = tl.dot(weights.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
-        peak = new_peak
+    if tiles is None:
+        share = tl.cdiv(tl.cdiv(end - first, splits), BLOCK_N) * BLOCK_N
+        first += split * share
+        end = tl.minimum(end, first + share)
+        clear, cleared = 0, 0
+    else:  # every query of the tile sees the keys in between, which need no mask
+        clear = tl.cdiv(tl.maximum(end - window, 0), BLOCK_N) * BLOCK_N
+        cleared = tl.maximum((position + 1) // BLOCK_N * BLOCK_N - clear, 0)
+        for start in range(clear, clear + cleared, BLOCK_N):
+            peak, total, result = _absorb(
+                peak, total, result, q, keys, values, pages, start, end, positions, window, scale, cap,
+                False, D, PAGE, BLOCK_N, BLOCK_D,
+            )  # fmt: skip
+    for edge in range(first, end - cleared, BLOCK_N):
+        peak, total, result = _absorb(
+            peak, total, result, q, keys, values, pages, edge + (edge >= clear) * cleared, end, positions, window,
+            scale, cap, True, D, PAGE, BLOCK_N, BLOCK_D,
+        )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)
-    tl.store(out + (head[:, None] * splits + split) * D + d, result / total[:, None], live)
-    if part_sums is not None:
-        tl.store(part_sums + head * splits + split, peak + tl.log2(total), token < row_tokens)
+    result /= total[:, None]
+    if splits == 1:
+        tl.store(out + head[:, None] * D + d, result, live)
+    elif tiles is None:
+        tl.store(parts + (head[:, None] * splits + split) * D + d, result, live)
+        tl.store(part_sums + head * splits + split, peak + tl.log2(total), asked)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _join(
-    parts, part_sums, out, splits, D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr
+    parts,
+    part_sums,
+    out,
+    splits,
+    D: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     head, split, d = tl.program_id(0), tl.arange(0, BLOCK_S)[:, None], tl.arange(0, BLOCK_D)
+    if OVERLAP:  # attention leaves memory idle, so the next product may fetch its weights meanwhile
+        tl.extra.cuda.gdc_launch_dependents()
     await_inputs(OVERLAP)
     sums = tl.load(part_sums + head * splits + split, split < splits, -float("inf"))
     values = tl.load(parts + (head * splits + split) * D + d[None, :], (split < splits) & (d[None, :] < D), 0.0)
@@ -77,24 +123,44 @@ def _join(
     tl.store(out + head * D + d, tl.sum(values * weights, 0) / tl.sum(weights), d < D)
 
 
-def attend(queries: Tensor, cache: Rotation, row_tokens: int, scale: float, window: int | None) -> Tensor:
-    """[rows x row_tokens, heads x width] -> the same. The new tokens' keys are in the cache, past its length."""
-    width, group = queries.shape[1] // cache.heads, cache.heads // cache.kv_heads
-    block_d = max(16, triton.next_power_of_2(width))
-    programs = len(queries) // row_tokens * cache.kv_heads
-    roomy = block_d * queries.itemsize <= 256  # larger tiles would exceed small cards' shared memory
-    block_m, block_n = (16 if row_tokens == 1 else 64), (64 if roomy else 32)
-    splits = max(1, min(_MAX_SPLITS, 2 * multiprocessors(queries.device) // programs)) if row_tokens == 1 else 1
+def _tile(queries: Tensor, cache: Rotation, is_prompt: bool) -> tuple[int, int, int, int]:
+    """Queries and keys of a program, its warps and its pipeline stages."""
+    least = triton.next_power_of_2(cache.heads // cache.kv_heads)
+    if queries.shape[1] // cache.heads * queries.itemsize > 256:  # wide heads, or fp32
+        return max(least, 32 if is_prompt else 16), 32, 4, 2
+    if is_prompt:
+        return max(least, 64), 64, 4, 3 if has_large_tiles(queries.device) else 2
+    return max(least, 16), 64, 2, 2
 
-    out = parts = torch.empty_like(queries)
-    part_sums = None
-    if splits > 1:
-        parts = queries.new_empty(len(queries) * cache.heads, splits, width, dtype=torch.float32)
+
+def tiles_of(counts: Sequence[int], queries: Tensor, cache: Rotation) -> list[tuple[int, int]]:
+    """The first token and the length of each tile, for packed runs of these lengths. Those with most keys go first."""
+    size, tiles, end = _tile(queries, cache, True)[0] // (cache.heads // cache.kv_heads), [], 0
+    for count in counts:
+        start, end = end, end + count
+        tiles += [(token, min(size, end - token)) for token in range(start, end, size)]
+    return tiles[::-1]
+
+
+def attend(
+    queries: Tensor, cache: Rotation, tiles: Tensor | None, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    """[tokens, heads x width] -> the same. Their own keys are in the cache. Without `tiles`, each token is one."""
+    width = queries.shape[1] // cache.heads
+    block_d = max(16, triton.next_power_of_2(width))
+    block_m, block_n, warps, stages = _tile(queries, cache, tiles is not None)
+    programs = len(queries if tiles is None else tiles) * cache.kv_heads
+    out, parts, part_sums, splits = torch.empty_like(queries), None, None, 1
+    if tiles is None:
+        splits = max(1, min(_MAX_SPLITS, 2 * multiprocessors(queries.device) // programs))
+        parts = queries.new_empty(len(queries) * cache.heads if splits > 1 else 1, splits, width, dtype=torch.float32)
         part_sums = parts.new_empty(parts.shape[:2])
-    _attend[(programs, triton.cdiv(row_tokens * group, block_m), splits)](
-        queries, parts, part_sums, cache.table, cache.slot, row_tokens, window or _NO_WINDOW, scale * math.log2(math.e),
-        cache.kv_heads, group, width, block_m, block_n, block_d, num_stages=2, **overlap(queries),
+    _attend[(programs, splits)](
+        queries, out, parts, part_sums, tiles, cache.table, cache.entry, window or _NO_WINDOW, scale, cap,
+        cache.kv_heads, cache.heads // cache.kv_heads, width, cache.page, block_m, block_n, block_d,
+        num_warps=warps, num_stages=stages, **overlap(queries),
     )  # fmt: skip
     if splits > 1:
-        _join[(len(parts),)](parts, part_sums, out, splits, width, _MAX_SPLITS, block_d, **overlap(queries))
+        heads = len(queries) * cache.heads
+        _join[(heads,)](parts, part_sums, out, splits, width, _MAX_SPLITS, block_d, **overlap(queries))
     return out

@@ -7,110 +7,134 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_dsplugin.kernels.common import CAPACITY, LENGTH, await_inputs, cache_layer, overlap
+from hf_dsplugin.kernels.common import await_inputs, cache_layer, overlap, place_of
+
+Norm = tuple[Tensor, float, float]  # of an RMS norm: its gain, its epsilon, and what is added to the gain
 
 
 class Rotation(NamedTuple):
     """Where the fused QKV output of one layer goes."""
 
-    cos: Tensor  # [tokens, head width / 2]
+    cos: Tensor  # [tokens, rotated features / 2]
     sin: Tensor
     table: Tensor
-    slot: int  # of the layer's address in the table
+    entry: int  # of the layer's address in the table
     heads: int
     kv_heads: int
+    page: int  # in tokens
 
 
 @triton.jit
-def swiglu(gate, up):
-    return gate * tl.sigmoid(gate) * up
+def gated_unit(gate, up, GATE: tl.constexpr):
+    if GATE == "silu":
+        return gate * tl.sigmoid(gate) * up
+    else:  # GELU's tanh form
+        return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+
+
+@triton.jit
+def _partners(pair, WIDTH: tl.constexpr, TURNED: tl.constexpr):
+    """A pair's two features. RoPE turns the first TURNED pairs, and the others only travel together."""
+    if 2 * TURNED == WIDTH:
+        return pair, pair + TURNED
+    else:
+        return tl.where(pair < TURNED, pair, pair + TURNED), pair + tl.where(pair < TURNED, TURNED, WIDTH // 2)
 
 
 @triton.jit
 def rotate_and_store(
-    low, high, pair, live, token, row, offset, queries, cos, sin, table, slot,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    low, high, head, pair, live, token, queries, cos, sin, table, entry,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, TURNED: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """Takes features d and d + HALF of a token's heads. Applies RoPE; keys and values go into the cache."""
-    head, d = pair // HALF, pair % HALF
-    turns = live & (head < HEADS + KV_HEADS)
-    c = tl.load(cos + token * HALF + d, turns, 1.0)
-    s = tl.load(sin + token * HALF + d, turns, 0.0)
+    """Takes pairs of features of a token's heads. Applies RoPE; keys and values go into the cache."""
+    turns = live & (head < HEADS + KV_HEADS) & (pair < TURNED)
+    c = tl.load(cos + token * TURNED + pair + 0 * head, turns, 1.0)
+    s = tl.load(sin + token * TURNED + pair + 0 * head, turns, 0.0)
     low, high = low * c - high * s, high * c + low * s
+    first, second = _partners(pair, WIDTH, TURNED)
 
-    query = queries + (token * HEADS + head) * 2 * HALF + d
-    tl.store(query, low, live & (head < HEADS))
-    tl.store(query + HALF, high, live & (head < HEADS))
-    column = (row * 2 * KV_HEADS + head - HEADS) * tl.load(table + CAPACITY) + tl.load(table + LENGTH) + offset
-    cached = cache_layer(table, slot, queries) + column * 2 * HALF + d
-    tl.store(cached, low, live & (head >= HEADS))
-    tl.store(cached + HALF, high, live & (head >= HEADS))
+    query = queries + (token * HEADS + head) * WIDTH
+    tl.store(query + first, low, live & (head < HEADS))
+    tl.store(query + second, high, live & (head < HEADS))
+    position, pages = place_of(table, token)
+    layer, capacity = cache_layer(table, entry, queries)
+    if position >= 0:
+        slot = tl.load(pages + position // PAGE) * PAGE + position % PAGE
+        cached = layer + ((head - HEADS) * capacity + slot) * WIDTH
+        tl.store(cached + first, low, live & (head >= HEADS))
+        tl.store(cached + second, high, live & (head >= HEADS))
 
 
 @triton.jit
-def _rms_norm(x, gain, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _rms_norm(x, gain, eps, offset, residual, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     live, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gains = tl.load(gain + columns, live, 0.0).to(tl.float32)
+    gains = tl.load(gain + columns, live, 0.0).to(tl.float32) + offset
     await_inputs(OVERLAP)
     values = tl.load(x + at, live, 0.0).to(tl.float32)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, live)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains
+    if residual is not None:
+        values += tl.load(residual + at, live, 0.0).to(tl.float32)
+    tl.store(out + at, values, live)
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     block = triton.next_power_of_2(width)
-    _rms_norm[(x.numel() // width,)](x, gain, out, eps, width, block, num_warps=8 if block > 2048 else 4, **overlap(x))
+    warps = 8 if block > 2048 else 4
+    _rms_norm[(x.numel() // width,)](x, *norm, residual, out, width, block, num_warps=warps, **overlap(x))
     return out
 
 
 @triton.jit
-def _gate(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _gate(x, out, GATE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live, gate = columns < WIDTH, x + token * 2 * WIDTH + columns
+    live, at = columns < WIDTH, x + token * 2 * WIDTH + columns
     await_inputs(OVERLAP)
-    result = swiglu(tl.load(gate, live, 0.0).to(tl.float32), tl.load(gate + WIDTH, live, 0.0).to(tl.float32))
-    tl.store(out + token * WIDTH + columns, result, live)
+    gate, up = tl.load(at, live, 0.0).to(tl.float32), tl.load(at + WIDTH, live, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, gated_unit(gate, up, GATE), live)
 
 
-def gate(x: Tensor) -> Tensor:
+def gate(x: Tensor, kind: str) -> Tensor:
     """[tokens, gate then up] -> [tokens, width]"""
     width = x.shape[1] // 2
     out = x.new_empty(len(x), width)
-    _gate[(len(x), triton.cdiv(width, 1024))](x, out, width, 1024, **overlap(x))
+    _gate[(len(x), triton.cdiv(width, 1024))](x, out, kind, width, 1024, **overlap(x))
     return out
 
 
-@triton.jit(do_not_specialize=["slot", "row_tokens"])
+@triton.jit(do_not_specialize=["entry"])
 def _rotate(
-    x, queries, cos, sin, table, slot, row_tokens, query_gain, key_gain, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, OVERLAP: tl.constexpr,
+    x, queries, cos, sin, table, entry, query_gain, key_gain, eps, offset,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, TURNED: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    d = tl.arange(0, BLOCK_HALF)[None, :]
-    live = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
-    at = x + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + d
+    pair = tl.arange(0, BLOCK_PAIRS)[None, :]
+    first, second = _partners(pair, WIDTH, TURNED)
+    live = (head < HEADS + 2 * KV_HEADS) & (pair < WIDTH // 2)
+    at = x + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH
     await_inputs(OVERLAP)
-    low, high = tl.load(at, live, 0.0).to(tl.float32), tl.load(at + HALF, live, 0.0).to(tl.float32)
+    low, high = tl.load(at + first, live, 0.0).to(tl.float32), tl.load(at + second, live, 0.0).to(tl.float32)
     if query_gain is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        gain, normed = tl.where(head < HEADS, query_gain + d, key_gain + d), head < HEADS + KV_HEADS
-        low = tl.where(normed, low * factor * tl.load(gain, live, 0.0), low)
-        high = tl.where(normed, high * factor * tl.load(gain + HALF, live, 0.0), high)
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH + eps)
+        gain, normed = tl.where(head < HEADS, query_gain, key_gain), head < HEADS + KV_HEADS
+        low = tl.where(normed, low * factor * (tl.load(gain + first, live, 0.0).to(tl.float32) + offset), low)
+        high = tl.where(normed, high * factor * (tl.load(gain + second, live, 0.0).to(tl.float32) + offset), high)
     rotate_and_store(
-        low, high, head * HALF + d, live, token, token // row_tokens, token % row_tokens,
-        queries, cos, sin, table, slot, HEADS, KV_HEADS, HALF,
-    )  # fmt: skip
+        low, high, head, pair, live, token, queries, cos, sin, table, entry, HEADS, KV_HEADS, WIDTH, TURNED, PAGE
+    )
 
 
-def rotate(x: Tensor, to: Rotation, row_tokens: int, gains: tuple[Tensor, Tensor] | None, eps: float) -> Tensor:
-    """[tokens, QKV] -> the queries. `gains` norm each query and key head first."""
-    half = to.cos.shape[1]
-    queries = x.new_empty(len(x), to.heads * 2 * half)
-    _rotate[(len(x), triton.cdiv(to.heads + 2 * to.kv_heads, 16))](
-        x, queries, to.cos, to.sin, to.table, to.slot, row_tokens, *(gains or (None, None)), eps,
-        to.heads, to.kv_heads, half, 16, triton.next_power_of_2(half), **overlap(x),
+def rotate(x: Tensor, to: Rotation, norms: tuple[Norm, Norm] | None) -> Tensor:
+    """[tokens, QKV] -> the queries. `norms` apply to each query and key head first."""
+    heads = to.heads + 2 * to.kv_heads
+    width = x.shape[1] // heads
+    queries = x.new_empty(len(x), to.heads * width)
+    gains = (norms[0][0], *norms[1]) if norms else (None, None, 0.0, 0.0)
+    _rotate[(len(x), triton.cdiv(heads, 16))](
+        x, queries, to.cos, to.sin, to.table, to.entry, *gains,
+        to.heads, to.kv_heads, width, to.cos.shape[1], to.page, 16, triton.next_power_of_2(width // 2), **overlap(x),
     )  # fmt: skip
     return queries

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hf_dsplugin.sharding.plan import Part
 from hf_dsplugin.sharding.shard import Shard
 
-_KERNEL_TOKENS = 256  # past this, converting the matrix once and calling cuBLAS is faster
 _CPU_KERNEL_TOKENS = 16
 _CPU_PIECE = 1 << 18  # weights converted at a time: they stay in the cache for the product
 
@@ -50,16 +49,14 @@ class Int8Linear(nn.Module):
 
 def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """x [tokens, in], weight [out, in], scales [out] -> [tokens, out]"""
-    if x.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _Differentiable.apply(x, weight, scales, bias)
     if x.is_cuda:
         from hf_dsplugin.kernels import gemv, int8
 
         if len(x) == 1:
             return gemv.gemv(x.contiguous(), weight, scales, bias)
-        if len(x) <= _KERNEL_TOKENS:
-            return int8.matmul(x, weight, scales, bias)
-        return int8.dequantized_matmul(x, weight, scales, bias)
+        return int8.matmul(x, weight, scales, bias)
 
     if x.dtype == torch.bfloat16 and len(x) <= _CPU_KERNEL_TOKENS and x.shape[1] % 16 == 0:
         # This kernel would round the scales to bf16, so they are applied after it.

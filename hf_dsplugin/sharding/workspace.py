@@ -9,6 +9,9 @@ from hf_dsplugin.sharding.plan import Plan
 from hf_dsplugin.sharding.traits import FUSED
 
 PREFILL_TOKENS = 4096  # a longer prompt goes through the fused decoder in pieces of this size
+PAGE = 64  # tokens
+RESERVED_TOKENS = 256  # how far ahead a row takes pages
+SCORE_BYTES = 16  # what choosing a row's token takes, for each token of the vocabulary
 DEFAULT_CONTEXT = 2048
 _CUBLAS_BYTES = 2 * (32 << 20)  # a workspace for the caller's stream, and one for the graph's
 

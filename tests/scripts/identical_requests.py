@@ -4,13 +4,12 @@ from hf_dsplugin import DSPlugin
 
 # isort: split
 import sys
-from unittest.mock import patch
 
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_dsplugin.fast.decoder import Decoder
 from tests.callables import StopAt
+from tests.fused_families import passes
 from tests.scripts import report
 
 dist.init_process_group("gloo")
@@ -19,9 +18,9 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 
 
 def most_rows(prompt="Hello", **settings):
-    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+    with passes() as sizes:
         model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=6, **settings)
-    return max(len(call.args[1]) for call in forward.call_args_list)
+    return max(map(len, sizes))
 
 
 most_rows()  # the first call also checks the fast path, on rows of its own
