@@ -5,15 +5,15 @@ import math
 from collections import defaultdict
 from pathlib import Path
 
-from .launch import launch
-from .shapes import SHAPES, Shape
+from .launch import Launch, launch
+from .shapes import SHAPES, OtherShape, Shape
 
 Sizes = dict[str, tuple[int, ...]]
 
 
-def checkpoint(shape: str, root: Path, *, sparse: bool = False) -> str:
+def checkpoint(shape: str, root: Path, *, sparse: bool = False, start: Launch = launch) -> str:
     """The folder of a checkpoint with random weights, or with holes that read as zeros if `sparse`."""
-    folder = root / f"llama-{shape}{'-sparse' if sparse else ''}"
+    folder = root / f"{shape}{'-sparse' if sparse else ''}"
     config, marker = SHAPES[shape].config(), folder / "config.json"
     if marker.exists() and json.loads(marker.read_text()) == config:
         return str(folder)
@@ -29,7 +29,7 @@ def checkpoint(shape: str, root: Path, *, sparse: bool = False) -> str:
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     if not sparse:
-        (outcome,) = launch("weights", {"files": [str(folder / file) for file in shards]}, deadline=600)
+        (outcome,) = start("weights", {"files": [str(folder / file) for file in shards]}, deadline=600)
         if "error" in outcome:
             raise SystemExit(f"Could not write {folder}: {outcome['error']}")
     marker.write_text(json.dumps(config))  # Last, so that a checkpoint cut short is never reused.
@@ -40,7 +40,7 @@ def _nbytes(size: tuple[int, ...]) -> int:
     return 2 * math.prod(size)
 
 
-def _split(shape: Shape) -> dict[str, Sizes]:
+def _split(shape: Shape | OtherShape) -> dict[str, Sizes]:
     tensors = shape.tensors()
     total, offset = sum(map(_nbytes, tensors.values())), 0
     shards: dict[str, Sizes] = defaultdict(dict)

@@ -19,5 +19,6 @@ CONTENDERS = {
     "transformers": Contender("transformers", slow=True),
     "transformers-compiled": Contender("transformers", compiled=True),
     "bitsandbytes-int8": Contender("transformers", "int8", slow=True, max_new_tokens=32),
+    "bitsandbytes-nf4": Contender("transformers", "nf4", slow=True, max_new_tokens=32),
     "deepspeed": Contender("deepspeed", slow=True),
 }

@@ -23,7 +23,8 @@ def measure(name: str, ranks: int, path: str, batches: list[int], options: argpa
         "path": path,
         "device": "cpu",
         "dtype": options.dtype,
-        "batches": batches,
+        "cells": [f"batch-{batch}" for batch in batches] + (options.cells if batches else []),
+        "folder": str(options.folder),
         "prompt_tokens": options.prompt_tokens,
         "new_tokens": options.new_tokens,
         "repeats": options.repeats,
@@ -54,6 +55,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES), help="which tables")
     parser.add_argument("--contenders", nargs="+", choices=names, default=names, help="who runs")
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 8], help="batch sizes; none: only load")
+    parser.add_argument("--cells", nargs="*", default=[], help="more work to time; see workers/cells.py")
     parser.add_argument("--repeats", type=int, default=3, help="timed calls")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the model")
     parser.add_argument("--shape", choices=SHAPES, default="135m", help="for the tp suite")

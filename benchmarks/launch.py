@@ -2,17 +2,22 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from .workers import serve
+
 Figures = dict[str, float | str]
+Launch = Callable[..., list[Figures]]
 
 
 def launch(
@@ -41,16 +46,40 @@ def launch(
         finally:
             _kill(processes)
 
-        figures: list[Figures] = [{} for _ in range(ranks * nodes)]
-        for rank, reported in map(json.loads, reports.read_text().splitlines()):
-            figures[rank] |= reported
         if failure:
             print(*log.read_text(errors="replace").splitlines()[-80:], sep="\n", file=sys.stderr, flush=True)
-            # A rank that knows why it failed speaks for those that were only stopped.
-            cause = next((rank["error"] for rank in figures if "error" in rank), failure)
-            for rank in figures:
-                rank.setdefault("error", cause)
-        return figures
+        return _collect(reports, ranks * nodes, failure)
+
+
+def fork(worker: str, arguments: dict, *, deadline: float, env: dict[str, str] | None = None) -> list[Figures]:
+    """`launch` for one rank, which starts with this process's imports. This process must not have used CUDA."""
+    with tempfile.NamedTemporaryFile() as reports:
+
+        def work() -> None:
+            os.environ.update(env or {})
+            serve(worker, arguments, reports.name)
+
+        process = multiprocessing.get_context("fork").Process(target=work)
+        process.start()
+        try:
+            process.join(deadline)
+            status = process.exitcode
+        finally:
+            process.kill()
+            process.join()
+        failure = f"not finished after {deadline:g} s" if status is None else status and f"exit status {status}"
+        return _collect(Path(reports.name), 1, failure or None)
+
+
+def _collect(reports: Path, ranks: int, failure: str | None) -> list[Figures]:
+    figures: list[Figures] = [{} for _ in range(ranks)]
+    for rank, reported in map(json.loads, reports.read_text().splitlines()):
+        figures[rank] |= reported
+    if failure:  # A rank that knows why it failed speaks for those that were only stopped.
+        cause = next((rank["error"] for rank in figures if "error" in rank), failure)
+        for rank in figures:
+            rank.setdefault("error", cause)
+    return figures
 
 
 def _launchers(ranks: int, nodes: int) -> list[list[str]]:

@@ -1,24 +1,7 @@
-"""Runs one rank of a worker, and appends its figures to a file at once, so that a later crash loses none."""
-
-import importlib
 import json
-import os
 import sys
-import traceback
+
+from . import serve
 
 worker, arguments, reports = sys.argv[1:]
-
-
-def report(figures: dict) -> None:
-    with open(reports, "a") as file:
-        file.write(json.dumps([int(os.environ.get("RANK", 0)), figures]) + "\n")
-
-
-try:
-    for figures in importlib.import_module(f"{__package__}.{worker}").run(**json.loads(arguments)):
-        report(figures)
-except Exception as error:
-    last_line = str(error).strip().rpartition("\n")[2]
-    report({"error": f"{type(error).__name__}: {last_line}"})
-    traceback.print_exc()
-    os._exit(1)  # An orderly exit may wait for ranks that are stuck in a collective.
+serve(worker, json.loads(arguments), reports)

@@ -7,8 +7,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-import transformers.models.llama.modeling_llama  # noqa: F401  (from_pretrained would import it on the clock)
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel
 
 Load = Callable[..., PreTrainedModel]
 
@@ -25,7 +24,10 @@ def pretrained(path: str, dtype: str = "bfloat16", quantization: str | None = No
         importlib.import_module("bitsandbytes")
         importlib.import_module("transformers.integrations.bitsandbytes")
         common["quantization_config"] = BitsAndBytesConfig(**QUANTIZATIONS[quantization])
-    return lambda **own: AutoModelForCausalLM.from_pretrained(path, **common, **own)
+    config = AutoConfig.from_pretrained(path)
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    kind._model_mapping[type(config)]  # from_pretrained would import the model's code on the clock
+    return lambda **own: kind.from_pretrained(path, **common, **own)
 
 
 def loader(library: str, path: str, device: str, dtype: str, quantization: str | None) -> Load:

@@ -1,20 +1,18 @@
-"""One contender: its load, its first call, and its rate at each batch size."""
+"""One contender: its load, its first call, and then some cells of the grid."""
 
-import statistics
 from collections.abc import Iterator
-from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from transformers import CompileConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..contenders import CONTENDERS
+from .cells import Cells
 from .loaders import loader
-from .memory import MB, HostPeak, planned_peak
-from .timing import generate_seconds, random_prompts, timed
-
-TOP_P = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}  # Llama 3's own settings
+from .memory import MB, HostPeak
+from .timing import timed
 
 
 def run(
@@ -22,39 +20,42 @@ def run(
     path: str,
     device: str,
     dtype: str,
-    batches: list[int],
+    cells: list[str],
+    folder: str,
     prompt_tokens: int,
     new_tokens: int,
     repeats: int,
-    sampling: bool = False,
+    is_sparse: bool = False,
 ) -> Iterator[dict]:
     contender = CONTENDERS[name]
     load = loader(contender.library, path, device, dtype, contender.quantization)
     with HostPeak() as host:
         model, seconds = timed(load)
-    yield {"load s": seconds, "host peak MB": host.bytes / MB, "share MB": _share(model) / MB}
+    if is_sparse:
+        _randomize(model)
+    else:
+        yield {"load s": seconds, "host peak MB": host.bytes / MB, "share MB": _share(model) / MB}
 
-    # Without dynamic=False, a second batch size would get slower kernels, made for any size.
-    static = {"cache_implementation": "static", "compile_config": CompileConfig(dynamic=False)}
-    generate = partial(generate_seconds, model, **(static if contender.compiled else {}))
-    cases = [(f"batch {batch}", batch, {}) for batch in batches]
-    if sampling and batches:
-        cases.insert(1, (f"top-p batch {batches[0]}", batches[0], TOP_P))
-    for index, (label, batch, settings) in enumerate(cases):
-        call = partial(generate, random_prompts(model, batch, prompt_tokens), new_tokens, **settings)
-        warm_up = call()
-        if index == 0:
-            yield {"first call s": warm_up}
-        if plans := device == "cuda" and contender.library == "dsplugin" and not settings:
-            torch.cuda.reset_peak_memory_stats()
-        yield {f"{label} tokens/s": batch * new_tokens / statistics.median(call() for _ in range(repeats))}
-        if plans:
-            planned = planned_peak(model, batch, prompt_tokens + new_tokens)
-            yield {f"{label} planned / peak": planned / torch.cuda.max_memory_allocated()}
+    bench = Cells(model, contender, Path(folder), prompt_tokens, new_tokens, repeats)
+    for cell in cells:
+        kind, *sizes = cell.split("-")
+        yield getattr(bench, kind)(*map(int, sizes))
 
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+
+
+@torch.no_grad()
+def _randomize(model: PreTrainedModel) -> None:
+    """A checkpoint of holes reads as zeros, on which a GPU runs faster than on real weights."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.dtype == torch.int8:
+            tensor.random_(-127, 128)
+        elif name.endswith("SCB"):
+            tensor.fill_(0.04)
+        elif name.endswith("weight"):
+            tensor.normal_(float("norm" in name), 0.02)
 
 
 def _share(model: PreTrainedModel) -> int:

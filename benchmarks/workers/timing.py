@@ -25,10 +25,16 @@ def random_prompts(model: PreTrainedModel, batch: int, length: int, seed: int = 
 
 def generate_seconds(model: PreTrainedModel, prompts: torch.Tensor, new_tokens: int, **settings: object) -> float:
     """Times a call that makes exactly `new_tokens` tokens: greedily, unless `settings` say otherwise."""
-    settings = {"do_sample": False, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens, **settings}
+    settings = {
+        "do_sample": False,
+        "min_new_tokens": new_tokens,
+        "max_new_tokens": new_tokens,
+        "eos_token_id": 2,
+        **settings,
+    }
     mask = torch.ones_like(prompts)
     output, seconds = timed(lambda: model.generate(prompts, attention_mask=mask, pad_token_id=0, **settings))
-    expected = (len(prompts), prompts.shape[1] + new_tokens)
+    expected = (len(prompts), (1 if model.config.is_encoder_decoder else prompts.shape[1]) + new_tokens)
     if output.shape != expected:
         raise RuntimeError(f"generate returned the shape {tuple(output.shape)}, not {expected}")
     return seconds
