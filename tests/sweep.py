@@ -18,7 +18,6 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from hf_dsplugin import DSPlugin
-from hf_dsplugin.errors import UnsupportedError
 from tests.models import DEVICE, assert_equal, assert_same_weights, save, saved
 from tests.ranks import Ranks
 from tests.tiny import tiny_config, tiny_model
@@ -34,15 +33,23 @@ LAYOUTS = {"TP=2": (2, {"tp_size": 2}), "TP=3": (3, {"tp_size": 3}), "ZeRO-3": (
 
 def tiny_checkpoint(kind, model_type, **changes):
     def write(folder):
-        save(tiny_model(KINDS[kind][0], tiny_config(model_type, kind == "causal", **changes)), folder)
+        builder = KINDS["vision" if model_type in ("emu3", "mllama") else kind][0]  # their text part is taken from it
+        save(tiny_model(builder, tiny_config(model_type, kind == "causal", **changes)), folder)
 
     return saved(f"{kind}-{model_type}-{changes}", write)
 
 
 def outputs_of(model, seed):
     """Logits, greedy tokens, and the keys and values that come with them."""
-    ids = torch.randint(10, 200, (2, 7), generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(10, 200, (2, 7), generator=generator).to(DEVICE)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.main_input_name == "pixel_values" or model.config.model_type.startswith(("blip", "instructblip")):
+        side = getattr(model.config, "vision_config", getattr(model.config, "encoder", None)).image_size
+        inputs["pixel_values"] = torch.randn(2, 3, side, side, generator=generator).to(DEVICE)
+        inputs |= {"qformer_input_ids": ids} if model.config.model_type == "instructblip" else {}
+        if model.config.model_type == "vision-encoder-decoder":
+            inputs = {"pixel_values": inputs["pixel_values"]}
     decoder = {"decoder_input_ids": ids.flip(1)} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         logits = model(**inputs, **decoder).logits
@@ -64,7 +71,7 @@ def compare(rank, kind, path, settings):
         spread = theirs.std().nan_to_num(1).item() if theirs.numel() > 1 else 1
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3 * spread)
     model.save_pretrained(copy := f"{path}-saved")
-    assert_same_weights(auto_class.from_pretrained(copy, ds_plugin=False).to(DEVICE), oracle)
+    assert_same_weights(type(oracle).from_pretrained(copy, ds_plugin=False).to(DEVICE), oracle)
     return model.get_memory_footprint(return_buffers=False) / oracle.get_memory_footprint(return_buffers=False)
 
 
@@ -77,16 +84,15 @@ def _verdict(rank, **case):
     _quietly()
     try:
         return compare(rank, **case)
-    except UnsupportedError:
-        return "refused"
-    except Exception:
-        return traceback.format_exc()
+    except Exception as error:  # a rank may hear of another's refusal before it comes to its own
+        return "refused" if "UnsupportedError" in repr(error) else traceback.format_exc()
 
 
 def _row(pools, kind, model_type, **changes):
     try:
         path = tiny_checkpoint(kind, model_type, **changes)
-        if not outputs_of(KINDS[kind][0].from_pretrained(path).to(DEVICE), 0)[1][0].isfinite().all():
+        oracle, report = KINDS[kind][0].from_pretrained(path, output_loading_info=True)
+        if report["missing_keys"] or not outputs_of(oracle.to(DEVICE), 0)[1][0].isfinite().all():
             return None
     except Exception:
         return None

@@ -1,3 +1,4 @@
+import copy
 import http.server
 import re
 import shutil
@@ -33,6 +34,7 @@ from tests.models import (
 )
 from tests.ranks import on_ranks
 from tests.test_faults import _warnings
+from tests.test_quantization import dequantized
 from tests.test_requests import of_all_ranks
 
 
@@ -324,3 +326,32 @@ def test_a_gated_or_misspelt_repository_is_named_on_every_rank(rank):
                 with pytest.raises(DSPluginError, match=f"(?s){name}.*{cause}"):
                     load(name, 2)
         server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tp_size": 2}, {"tp_size": 1}, {"tp_size": 1, "zero_stage": 3}, {"tp_size": 2, "quantization": "int8"}],
+    ids=str,
+)
+@on_ranks(2)
+def test_an_adapters_folder_loads_over_its_base_and_saves_again(rank, settings, tmp_path):
+    import peft
+
+    def write(folder):
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(checkpoint("llama")), config).save_pretrained(folder)
+
+    path = saved("adapter", write)
+    model = AutoModelForCausalLM.from_pretrained(path, ds_plugin=DSPlugin(**settings))
+    oracle = AutoModelForCausalLM.from_pretrained(path).to(DEVICE)
+    if "quantization" in settings:
+        oracle = copy.deepcopy(dequantized("llama", "int8"))
+        oracle.load_adapter(path)
+    with torch.no_grad():
+        assert_close(model(**prompts(5, seed=rank)).logits, oracle(**prompts(5, seed=rank)).logits)
+        assert not torch.allclose(oracle(**prompts(5)).logits, stock("llama")(**prompts(5)).logits, atol=0.1)
+    assert_generates_as_stock(model, oracle, **prompts(4), max_new_tokens=4)
+    model.save_pretrained(tmp_path)
+    if rank == 0:
+        ours, theirs = (load_file(Path(folder, "adapter_model.safetensors")) for folder in (tmp_path, path))
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)

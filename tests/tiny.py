@@ -54,7 +54,15 @@ _TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_sta
 
 # Where shrinking is not enough, by the `model_type` of a config or of a part of one.
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
+_MULTIMODAL_ROPE = "qwen2_vl_text qwen2_5_vl_text glm4v_text glm_ocr_text paddleocr_vl_text cosmos3_edge_text"
 SPECIAL = {
+    **{name: {"rope_parameters": _ROPE | {"mrope_section": [4, 2, 2]}} for name in _MULTIMODAL_ROPE.split()},
+    "chameleon": {"vocabulary_map": {"<image>": 5}},
+    "emu3": {"vocabulary_map": {"<image>": 5, "<|extra_200|>": 6}},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "blip-2": {"image_token_index": 5},
+    "instructblip": {"image_token_index": 5},
+    "vision-encoder-decoder": {"decoder_start_token_id": 0},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 50},
     "codegen": {"n_head": 12, "rotary_dim": 4},

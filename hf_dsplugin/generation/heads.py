@@ -78,10 +78,10 @@ class Heads:
         found = []
         for cache in caches if self._plan.attention else ():
             for index, layer in enumerate(cache.layers):
-                # A model that loops over its layers has more in its cache.
-                attention = self._by_layer.get(index, self._plan.attention[-1])
+                last = self._plan.attention[-1]  # also for the further entries of a model that loops over its layers
+                attention = last if last.layer is None or index > last.layer else self._by_layer.get(index)
                 values = getattr(layer, "values", None)
-                if isinstance(values, Tensor) and values.ndim == 4 and values.shape[3] == attention.width:
+                if attention and isinstance(values, Tensor) and values.ndim == 4 and values.shape[3] == attention.width:
                     found.append((layer, self._shards(attention)))
         return found
 

@@ -28,7 +28,7 @@ def _divert(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
     @wraps(stock)
     def step(*args: Any, **kwargs: Any) -> Any:
         load = _load.get()
-        return ours(load, stock, *args, **kwargs) if load else stock(*args, **kwargs)
+        return ours(load, stock, *args, **kwargs) if load and not load.is_finished else stock(*args, **kwargs)
 
     return step
 

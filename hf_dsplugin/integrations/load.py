@@ -94,6 +94,7 @@ class Load:
         self._placed: tuple[Plan, Group] | None = None
         self._resting = Resting(self._settings.zero_stage == 3, self._settings.offload)
         self._pager: Pager | None = None
+        self.is_finished = False
         self._cleanup = contextlib.ExitStack()
 
     def run(self, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,7 +116,8 @@ class Load:
             if world.rank:
                 self._cleanup.enter_context(_no_progress_bars())
             result = stock(self._class, *args, **{**kwargs, "device_map": {"": world.device}})
-            self._finish(result[0] if isinstance(result, tuple) else result)
+            if not self.is_finished:
+                self._finish(result[0] if isinstance(result, tuple) else result)
         return result
 
     def on_config(
@@ -149,13 +151,6 @@ class Load:
         **kwargs: Any,
     ) -> Any:
         """In the place of `_load_pretrained_model`: the model is built, empty, and its files are on this machine."""
-        if self._placed:  # an adapter over the model
-            if self._placed[1].size > 1 or self._pager or self._quantization:
-                raise UnsupportedError(
-                    "An adapter can't be loaded on a split, paged or quantized model. Merge it first."
-                )
-            return stock(model, state_dict, checkpoint_files, load_config, **kwargs)
-
         world, stored = self._world, self._stored
         config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
         world.channel.agree({"dtype": load_config.dtype, "quantization": _describe(self._quantization)})
@@ -186,7 +181,13 @@ class Load:
         report = loading_report(model, plan, sources, load_config)
         self._read(model, sources, mesh)
         mark_loaded(model, sources.found)
+        model.load_adapter = partial(self._on_adapter, model)
         return report, None
+
+    def _on_adapter(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """The folder was an adapter's, and its base is loaded. The adapter goes onto the finished model."""
+        self._finish(model)
+        return model.load_adapter(*args, **kwargs)
 
     def _read(self, model: Any, sources: Sources, mesh: Mesh) -> None:
         """The one ordered recipe: read slices, as tensors or as shares of blocks; then adapt the layers to them."""
@@ -225,7 +226,8 @@ class Load:
     def _finish(self, model: Any) -> None:
         if self._placed is None:
             raise UnsupportedError("This checkpoint's format can't be loaded with ds_plugin: use safetensors.")
-        plan, group = self._placed
+        (plan, group), self.is_finished = self._placed, True
+        del model.load_adapter
         if group.size > 1:
             split_layers(model, plan, group)
         if self._quantization:

@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -21,11 +20,11 @@ from hf_dsplugin.distributed.world import join
 from hf_dsplugin.errors import CheckpointError, RankError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.wholes import State, Wholes
+from hf_dsplugin.integrations.patching import replaced
 
 WAIT_FOR_OTHERS = 15  # seconds. Many scripts save on rank 0 alone, while the others wait for it in a barrier
 
 _SIGNATURE = inspect.signature(PreTrainedModel.save_pretrained)
-_without_weights = ContextVar("without_weights", default=False)
 
 
 class Saving:
@@ -34,25 +33,28 @@ class Saving:
         bound = _SIGNATURE.bind(self, *args, **kwargs)
         bound.apply_defaults()
         options = {**bound.arguments, **bound.kwargs}
-        folder = Path(options["save_directory"])
-        for name in ("self", "save_directory", "kwargs"):
-            del options[name]
+        folder = Path(options.pop("save_directory"))
+        del options["self"], options["kwargs"]
         if options["push_to_hub"]:
             options.setdefault("repo_id", folder.name)  # stock would name it after the draft
         stock, engine = partial(super().save_pretrained, **options), self.ds_engine  # type: ignore[misc]
         writes = self.should_save_on_this_rank(options["is_main_process"])
-        if options["state_dict"] is not None:
-            _refuse_slices(options["state_dict"], engine)
-        elif engine.group.size > 1 or engine.pager:
-            with _on_every_rank(engine, folder):
-                _save_together(self, folder if writes else None, stock, options)
-            return
-        if writes:
-            with replacing(folder, options["variant"]) as draft:
-                stock(draft)
 
-    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return {} if _without_weights.get() else super().state_dict(*args, **kwargs)  # type: ignore[misc]
+        def write(**stand_ins: Any) -> None:
+            if writes:
+                with replacing(folder, options["variant"]) as draft, replaced(self, **stand_ins):
+                    stock(draft)
+
+        if options["state_dict"] is not None or not (engine.group.size > 1 or engine.pager):
+            _refuse_slices(options["state_dict"] or {}, engine)
+            write()
+            return
+        with _on_every_rank(engine):
+            if getattr(self, "_hf_peft_config_loaded", False):  # then stock saves the adapter alone
+                adapter = self.get_adapter_state_dict()
+                write(get_adapter_state_dict=lambda **_: adapter)
+            else:
+                _save_together(self, folder if writes else None, stock, options)
 
 
 def _refuse_slices(state: State, engine: Engine) -> None:
@@ -63,7 +65,7 @@ def _refuse_slices(state: State, engine: Engine) -> None:
 
 
 @contextlib.contextmanager
-def _on_every_rank(engine: Engine, folder: Path) -> Iterator[None]:
+def _on_every_rank(engine: Engine) -> Iterator[None]:
     world = join(engine.timeout)
     advice = "No rank holds this model whole, so call save_pretrained on every rank; only rank 0 writes"
     if world.main_runs_alone:
@@ -107,11 +109,8 @@ def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], 
                 pass
             return
         with replacing(folder, options["variant"]) as draft:
-            token = _without_weights.set(True)
-            try:
+            with replaced(model, state_dict=dict):
                 stock(draft)
-            finally:
-                _without_weights.reset(token)
             _write_weights(model, wholes, draft, options)
 
 

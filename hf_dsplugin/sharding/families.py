@@ -47,7 +47,7 @@ _MAMBA = _roles(gathered="in_proj mamba.out_proj mixer.out_proj conv.out_proj")
 
 # By the name of the package in `transformers.models`. An entry adds to the family's own plan, and overrules it.
 _ENTRIES = {
-    "llama mistral qwen2 qwen3 olmo2 olmo3 olmoe flex_olmo olmo_hybrid minimax_m2 stablelm mllama gpt_oss flint youtu "
+    "llama mistral qwen2 qwen3 olmo2 olmo3 olmoe flex_olmo olmo_hybrid minimax_m2 stablelm gpt_oss flint youtu "
     "hunyuan_v1_dense bailing_hybrid kimi_linear mistral4 mistral_large4 muse_spark qwen4 step3p7": Architecture(
         _LLAMA
     ),
@@ -58,7 +58,7 @@ _ENTRIES = {
     "mamba mamba2 falcon_mamba jamba bamba falcon_h1 nemotron_h": Architecture(_LLAMA | _MAMBA),
     "granitemoehybrid": Architecture(_LLAMA | _MAMBA | _roles(gate_up="input_linear", mlp_out="output_linear")),
     "lfm2 lfm2_moe lfm3": Architecture(_MAMBA | _mlp("w1 w3", "w2")),
-    "t5gemma": Architecture(_LLAMA | _attention("cross_attn")),
+    "t5gemma mllama": Architecture(_LLAMA | _attention("cross_attn")),
     # Its MLP keeps the gates that stand out among all of them.
     "gemma3n": Architecture(_roles(embedding="embed_tokens_per_layer", gathered="gate_proj up_proj down_proj")),
     "gemma4": Architecture(_roles(embedding="embed_tokens_per_layer"), whole_vocabulary=True),
