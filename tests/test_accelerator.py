@@ -2,7 +2,6 @@
 
 import random
 
-import datasets
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
@@ -48,6 +47,8 @@ def on_every_rank(plugin, value):
 @layouts(TP, (3, 1, 0), TP_DP)
 @on_ranks()
 def test_each_sample_comes_back_once_and_in_order(rank, world, tp_size, stage, kind):
+    from datasets import Dataset
+
     plugin = plugin_for(tp_size)
     options = {
         "stream read by all": {"dispatch_batches": False},
@@ -57,7 +58,7 @@ def test_each_sample_comes_back_once_and_in_order(rank, world, tp_size, stage, k
     accelerator = Accelerator(ds_plugin=plugin, dataloader_config=DataLoaderConfiguration(**options.get(kind, {})))
     for count in (1, 7, 12):
         data = [{"number": number} for number in range(count)]
-        data = datasets.Dataset.from_list(data).to_iterable_dataset() if kind == "hub stream" else data
+        data = Dataset.from_list(data).to_iterable_dataset() if kind == "hub stream" else data
         data = Stream(data) if kind.startswith("stream") or kind == "split" else data
         loader = accelerator.prepare(DataLoader(data, batch_size=6 if kind == "split" else 2))
         own, numbers, texts = [], [], []

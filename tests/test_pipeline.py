@@ -4,7 +4,6 @@ import time
 from functools import cache
 from unittest.mock import patch
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -107,7 +106,14 @@ def test_split_gives_every_result_once_and_in_order(rank, world, tp_size, stage)
     for inputs in (TEXTS[:1], TEXTS[0], chats, chats[0]):
         assert pipe(inputs, split=True, **GREEDY) == oracle(inputs, **GREEDY)
     assert pipe([], split=True) == []
-    table = datasets.Dataset.from_dict({"text": TEXTS[:3]})
+
+
+@on_ranks(2)
+def test_split_takes_a_dataset(rank):
+    from datasets import Dataset
+
+    pipe = pipeline("text-generation", chat_model(), ds_plugin=plugin_for(1))
+    oracle, table = stock_pipe("text-generation", chat_model()), Dataset.from_dict({"text": TEXTS[:3]})
     for inputs in (KeyDataset(table, "text"), table["text"]):
         assert pipe(inputs, split=True, batch_size=2, **GREEDY) == oracle(TEXTS[:3], batch_size=2, **GREEDY)
 

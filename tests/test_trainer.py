@@ -21,7 +21,7 @@ from transformers import (
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from tests.callables import Boom
-from tests.models import DEVICE, assert_equal, build, checkpoint, prompts, save, saved
+from tests.models import DEVICE, ON_GPU, assert_equal, build, checkpoint, prompts, save, saved
 from tests.ranks import on_ranks
 from tests.test_accelerator import Stream, on_every_rank
 from tests.test_faults import assert_fails
@@ -155,6 +155,24 @@ def test_bf16_autocast_over_mixed_dtypes(rank, world, tp_size, stage):
         torch.testing.assert_close(ours[name], expected[name], rtol=0.03, atol=0)
     for name in ("model.layers.1.mlp.down_proj.weight", "model.norm.weight", "model.layers.0.mlp.up_proj.weight"):
         assert (ours[name] - expected[name]).norm() < 0.2 * expected[name].norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="Accelerate scales fp16 losses only on a GPU")
+@layouts(ZERO)
+@on_ranks()
+def test_fp16_with_loss_scaling(rank, world, tp_size, stage):
+    def run(plugin, folder):
+        trainer = trainer_for(loaded("llama", plugin), plugin, folder, fp16=True, max_steps=4)
+        trainer.accelerator.scaler = torch.amp.GradScaler(init_scale=2.0**40, backoff_factor=2.0**-30)
+        trainer.train()
+        return outcome(trainer)
+
+    expected = in_one_process("fp16", lambda folder: run(False, folder))
+    ours = run(plugin_for(tp_size, stage), shared_folder())
+    assert not ours["grad_norm"][0].isfinite()
+    for name in ("loss", "grad_norm"):
+        assert_same(ours[name][1:], expected[name][1:], 0.01)
 
 
 @pytest.mark.gpu

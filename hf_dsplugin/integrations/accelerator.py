@@ -25,7 +25,7 @@ from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.settings import launched_with_plugin
 from hf_dsplugin.training import optimizers
 from hf_dsplugin.training.averaging import averager_of, replicate
-from hf_dsplugin.training.checkpoints import whole_tensors
+from hf_dsplugin.training.checkpoints import placed_tensors, whole_value
 from hf_dsplugin.training.placement import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
@@ -277,7 +277,7 @@ class _Saving:
         if not is_sharded(model):
             return stock(model, *args, **kwargs)
         with replicas_of(self).everyone("get_state_dict"):
-            return {name: tensor.to("cpu", copy=True) for name, tensor in whole_tensors(model, with_ties=True)}
+            return {name: whole_value(placed).to("cpu", copy=True) for name, placed in placed_tensors(model).items()}
 
     def save_model(self: Any, stock: Stock, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         if not is_sharded(model):

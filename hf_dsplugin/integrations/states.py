@@ -17,7 +17,6 @@ from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.integrations import schedules
 from hf_dsplugin.integrations.patching import replace_in_place
 from hf_dsplugin.integrations.weights import under_model_names
-from hf_dsplugin.settings import parse_size
 from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.replicas import Replicas
 
@@ -35,9 +34,10 @@ def save_weights(
         model.save_pretrained(folder, is_main_process=writes)
     elif isinstance(model, PreTrainedModel) and "ds_engine" in vars(model):
         model.save_pretrained(folder, **{"max_shard_size": max_shard_size} if max_shard_size else {})
+    elif max_shard_size:
+        raise UnsupportedError(f"max_shard_size is not supported for a {type(model).__name__}, which gets one file.")
     else:
-        limit = parse_size(max_shard_size or checkpoints.FILE_BYTES)
-        checkpoints.write_tensors(checkpoints.whole_tensors(model, with_ties=False), folder, "model", writes, limit)
+        checkpoints.save_module(model, folder, writes)
         if writes and isinstance(model, PreTrainedModel):
             model.config.save_pretrained(folder)
 

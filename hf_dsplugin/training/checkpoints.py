@@ -3,63 +3,41 @@
 Everything here is collective, inside a call of every group. Rank 0 writes, and each rank reads for itself.
 """
 
+import contextlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn, optim
 
+from hf_dsplugin.checkpoint.replacing import replacing
 from hf_dsplugin.checkpoint.stored import Stored, list_tensors
+from hf_dsplugin.checkpoint.writing import write_safetensors
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
+from hf_dsplugin.quantization.four_bit import FourBitLinear
+from hf_dsplugin.quantization.int8 import Int8Linear
 from hf_dsplugin.training.optimizers import is_per_element
-from hf_dsplugin.training.placement import Placement, Placements, engines_in
+from hf_dsplugin.training.placement import Placement, Placements
 from hf_dsplugin.zero3.weights import PagedWeight
 
 VERSION = 1  # of an optimizer's folder
-FILE_BYTES = 2 << 30  # what rank 0 keeps on the host at a time
 _DESCRIPTION = "optimizer.json"
 _TENSOR = "$tensor"
 
 
-def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, writes: bool, limit: int) -> None:
-    """In Transformers' layout: one file, or several and an index. The old files stay until the new ones are whole."""
-    if not writes:
-        for _ in tensors:
+def _write(tensors: Mapping[str, tuple[Sequence[int], Tensor, Callable[[], Tensor]]], path: Path | None) -> None:
+    """Each tensor comes with its whole shape, and the collective that makes it whole. Without a path, only joins in."""
+    wholes = ((name, whole()) for name, (_, _, whole) in tensors.items())
+    if path is None:
+        for _ in wholes:
             pass
         return
-    folder.mkdir(parents=True, exist_ok=True)
-    drafts: dict[Path, list[str]] = {}
-    total = 0
-    for bundle in _bundles(tensors, limit):
-        save_file(bundle, draft := folder / f".{stem}-{len(drafts)}.draft", {"format": "pt"})
-        drafts[draft] = list(bundle)
-        total += sum(tensor.nbytes for tensor in bundle.values())
-        bundle.clear()
-    for stale in (*folder.glob(f"{stem}.safetensors*"), *folder.glob(f"{stem}-*-of-*.safetensors")):
-        stale.unlink()
-    files: dict[str, str] = {}
-    for number, (draft, names) in enumerate(drafts.items(), 1):
-        part = f"-{number:05}-of-{len(drafts):05}" if len(drafts) > 1 else ""
-        files |= dict.fromkeys(names, draft.rename(folder / f"{stem}{part}.safetensors").name)
-    if len(drafts) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def _bundles(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    bundle: dict[str, Tensor] = {}
-    nbytes = 0
-    for name, tensor in tensors:
-        if bundle and nbytes + tensor.nbytes > limit:
-            yield bundle
-            bundle, nbytes = {}, 0
-        bundle[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        nbytes += tensor.nbytes
-    yield bundle
+    layout = {name: torch.empty(shape, dtype=own.dtype, device="meta") for name, (shape, own, _) in tensors.items()}
+    write_safetensors({path: layout}, wholes)
 
 
 def find_tensors(folder: Path, stem: str) -> dict[str, Stored]:
@@ -86,14 +64,28 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def whole_tensors(model: nn.Module, with_ties: bool) -> Iterator[tuple[str, Tensor]]:
-    if any(tensor.format for engine in engines_in(model) for tensor in engine.plan.tensors.values()):
-        raise UnsupportedError("A sharded, quantized model is saved by its own save_pretrained, or as a PEFT adapter.")
-    placements, seen = Placements(), set()
-    for name, tensor in named_tensors(model).items():
-        if with_ties or id(tensor) not in seen:
-            yield name, whole_value(placements[tensor])
-        seen.add(id(tensor))
+def placed_tensors(model: nn.Module) -> dict[str, Placement]:
+    if _quantized_layers(model):
+        raise UnsupportedError("A quantized model is saved by its own save_pretrained, or as a PEFT adapter.")
+    placements = Placements()
+    return {name: placements[tensor] for name, tensor in named_tensors(model).items()}
+
+
+def _quantized_layers(model: nn.Module) -> set[nn.Module]:
+    return {module for module in model.modules() if isinstance(module, Int8Linear | FourBitLinear)}
+
+
+def save_module(model: nn.Module, folder: Path, writes: bool) -> None:
+    """For a module of the user's own: its `state_dict` as `model.safetensors`, with a tied tensor under one name."""
+    placed = placed_tensors(model)
+    first_names = {id(placement.parameter): name for name, placement in reversed(placed.items())}
+    tensors = {
+        name: (placement.shard.shape, placement.parameter, partial(whole_value, placement))
+        for name, placement in placed.items()
+        if first_names[id(placement.parameter)] == name
+    }
+    with replacing(folder, None) if writes else contextlib.nullcontext() as draft:
+        _write(tensors, draft and draft / "model.safetensors")
 
 
 def whole_value(placement: Placement) -> Tensor:
@@ -104,13 +96,11 @@ def whole_value(placement: Placement) -> Tensor:
 @torch.no_grad()
 def restore_weights(model: nn.Module, stored: Mapping[str, Stored], source: Path) -> None:
     """Changes nothing unless the checkpoint suits the model. Weights that can't have changed are not read."""
-    placements, tensors = Placements(), named_tensors(model)
-    quantized = {id(engine.modules.get(name.rpartition(".")[0])) for engine in engines_in(model)
-                 for name, tensor in engine.plan.tensors.items() if tensor.format}  # fmt: skip
+    placements, tensors, quantized = Placements(), named_tensors(model), _quantized_layers(model)
     found: dict[int, tuple[Placement, Stored]] = {}
     for name, tensor in tensors.items():
         path, _, attribute = name.rpartition(".")
-        is_fixed = id(model.get_submodule(path)) in quantized and attribute != "bias"
+        is_fixed = model.get_submodule(path) in quantized and attribute != "bias"
         if name in stored and not is_fixed and not (isinstance(tensor, PagedWeight) and tensor.rests_on_disk):
             _check_shape(stored[name].shape, placements[tensor].shard.shape, f"{name} in {source}")
             found[id(tensor)] = placements[tensor], stored[name]
@@ -133,15 +123,17 @@ def _placed(optimizer: optim.Optimizer) -> list[Placement]:
 
 def save_optimizer(optimizer: optim.Optimizer, folder: Path, writes: bool) -> None:
     placed, own = _placed(optimizer), optimizer.state_dict()
-    tensors: dict[str, tuple[Tensor, Placement | None]] = {}
+    tensors: dict[str, Any] = {}
 
     def describe(value: Any, path: str, placement: Placement | None) -> Any:
         if isinstance(value, dict):
             return {key: describe(item, f"{path}.{key}", placement) for key, item in value.items()}
         if not isinstance(value, Tensor):
             return value
-        is_sharded = placement and is_per_element(path.rpartition(".")[2], value, placement.held)
-        tensors[path] = value, placement if is_sharded else None
+        if placement and is_per_element(path.rpartition(".")[2], value, placement.held):
+            tensors[path] = placement.shard.shape, value, partial(placement.whole, value)
+        else:
+            tensors[path] = value.shape, value, value.detach
         return {_TENSOR: path}
 
     description = {
@@ -155,8 +147,9 @@ def save_optimizer(optimizer: optim.Optimizer, folder: Path, writes: bool) -> No
     except TypeError as error:
         raise UnsupportedError(f"This optimizer's state is more than tensors and plain data: {error}.") from None
     draft = folder.with_name(f".{folder.name}.draft")
-    whole = ((name, placement.whole(value) if placement else value) for name, (value, placement) in tensors.items())
-    write_tensors(whole, draft, "state", writes, FILE_BYTES)
+    if writes:
+        draft.mkdir(parents=True, exist_ok=True)
+    _write(tensors, draft / "state.safetensors" if writes else None)
     if writes:
         (draft / _DESCRIPTION).write_text(text)
         shutil.rmtree(folder, ignore_errors=True)
