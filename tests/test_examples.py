@@ -5,6 +5,7 @@ import contextlib
 import io
 import runpy
 import sys
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import pytest
@@ -65,6 +66,7 @@ def test_the_trainer_example_with_only_a_launch_file(tmp_path):
     assert model.base_model.model.model.layers[0].self_attn.q_proj.lora_B.default.weight.abs().min() > 0
 
 
+@pytest.mark.skipif(not find_spec("lm_eval"), reason="lm-evaluation-harness is not installed")
 @pytest.mark.parametrize(("tp_size", "stage", "on_main"), [(2, 0, False), (1, 3, True)])
 @on_ranks(2)
 def test_the_harness_gives_the_scores_of_one_process(rank, tp_size, stage, on_main):

@@ -249,10 +249,12 @@ class _Collectives:
         def own(values: Any) -> Any:
             if isinstance(values, dict):
                 return {key: own(value) for key, value in values.items()}
-            is_tensor = isinstance(values, Tensor)  # stock would pad one with a collective over every rank
-            listed = list(range(len(values))) if is_tensor else values
-            with PartialState.split_between_processes(place, listed, apply_padding) as part:
-                return values[part] if is_tensor else part
+            if isinstance(values, tuple):
+                return tuple(own(list(values)))
+            if isinstance(values, Tensor):  # stock would pad one with a collective over every rank
+                return values[own(list(range(len(values))))]
+            with PartialState.split_between_processes(place, values, apply_padding) as part:
+                return part
 
         if isinstance(inputs, dict) and len(set(map(len, inputs.values()))) > 1:
             raise ValueError("All values in the dictionary must have the same length")
