@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.distributed import preflight, trial
@@ -45,7 +46,7 @@ def test_a_fault_is_named_and_leaves_no_process(fault, failure):
 def test_every_collective_of_the_transports_is_checked():
     offered = {name for kind in (Gloo, Nccl) for name in vars(kind) if not name.startswith("_")} - {"close"}
     channel = type("Channel", (), {"rank": 0, "ranks": (0, 1)})
-    transport = type("Transport", (), dict.fromkeys([*offered, "_backend"]))
+    transport = type("Transport", (), {"_backend": None})
     assert set(Probe(GLOO, channel, transport, torch.device("cpu")).collectives) == offered | {"send/recv"}
 
 
@@ -75,6 +76,7 @@ def a_job_on(rank, fault, home):
         total = torch.ones(1 << 18, device=DEVICE)
         dist.all_reduce(total)  # the default process group follows
         assert total.eq(2).all()
+        assert Accelerator(ds_plugin=DSPlugin(1)).gather(total + rank).unique().tolist() == [2, 3]
 
         world, setting = DSPlugin().world(), os.environ.pop("NCCL_P2P_DISABLE", None)
         with patch.object(preflight, "try_route", side_effect=AssertionError), Messages() as repeated:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich.console import RenderableType
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from hf_dsplugin.cli import options
@@ -81,7 +81,8 @@ def _examine(nodes: Sequence[Node], party: Party, gpus: int) -> dict[str, Any]:
     routes, remark = preflight.permitted_routes(party)
     outcomes: list[Outcome] = []
     for route in routes:
-        outcomes.append(try_route(route, party, timed=party.size > 1))
+        with Console(stderr=True, quiet=party.seats[0].rank > 0).status(f"Trying {route.name}"):
+            outcomes.append(try_route(route, party, timed=party.size > 1))
         if not outcomes[-1].failure or outcomes[0].untried:
             break
     findings = []

@@ -63,9 +63,8 @@ class Probe:
         self.collectives: dict[str, list[Callable[[int], Case]]] = {
             "all_reduce": [partial(self._all_reduce, dtype) for dtype in dtypes],
             "all_gather": [self._all_gather],
+            "reduce_scatter": [partial(self._reduce_scatter, dtype) for dtype in dtypes],
         }
-        if hasattr(transport, "reduce_scatter"):
-            self.collectives["reduce_scatter"] = [partial(self._reduce_scatter, dtype) for dtype in dtypes]
         if hasattr(transport, "_backend"):  # shared memory has no messages
             self.collectives["send/recv"] = [self._send_and_receive]
         if route.can_capture:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
 
-import pynvml  # type: ignore[import-untyped]
+import pynvml
 import torch
 
 # As in `nvidia-smi topo -m`.
