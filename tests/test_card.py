@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard, snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BitsAndBytesConfig, LlamaConfig, T5Config
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.recipes.card import END, START
@@ -114,6 +114,13 @@ def test_the_table_follows_the_planner(folder):
     config.save_pretrained(folder)
     assert run("card", folder, "--force")[0] == 0
     assert "| GPUs | as saved, quantized |\n|---|---|\n| 1 x 80 GB | `tp_size=1`" in (folder / "README.md").read_text()
+
+
+def test_the_script_takes_the_models_own_auto_class(folder):
+    T5Config().save_pretrained(folder)
+    assert run("card", folder)[0] == 0 and "= AutoModelForSeq2SeqLM.from" in (folder / "README.md").read_text()
+    BertConfig(architectures=["BertModel"]).save_pretrained(folder)
+    assert "not for BertModel" in refusal("card", folder)
 
 
 def test_nothing_is_uploaded_without_push(hub):

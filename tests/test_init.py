@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
-from transformers import AutoModelForCausalLM, CTRLConfig
+from transformers import AutoConfig, AutoModelForCausalLM, CTRLConfig
 
 from hf_dsplugin import DSPlugin
 from hf_dsplugin.settings import Settings
@@ -57,6 +57,16 @@ def test_a_family_that_cannot_be_split_gets_zero3():
     CTRLConfig(n_embd=4096, dtype="bfloat16").save_pretrained("ctrl")
     assert run("init", "ctrl", "--gpus-per-node", 4, "--gpu-memory", "8GB")[0] == 0
     assert written() == (Settings(1, zero_stage=3), 4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "saved_as", "has_context"),
+    [("t5", None, False), ("bert", "BertForMaskedLM", False), ("qwen3_5", "Qwen3_5ForConditionalGeneration", True)],
+)
+def test_other_kinds_of_model(model_type, saved_as, has_context):
+    AutoConfig.for_model(model_type, architectures=saved_as and [saved_as]).save_pretrained("model")
+    status, output = run("init", "model", "--gpu-memory", "80GB,80GB")
+    assert (status, written(), "a context of" in output) == (0, (Settings(1), 2), has_context)
 
 
 def test_each_node_launches_its_file():

@@ -27,7 +27,7 @@ def generate(
         raise RequestError("The prompt is empty.")
     settings = options.settings(None, quantization, None, None)
     if "RANK" not in os.environ:
-        tp_size = ranks.needed(options.empty(model, dtype), tp_size, settings)
+        tp_size = ranks.needed(options.empty(model, dtype, causal=True), tp_size, settings)
         if tp_size > 1:
             raise typer.Exit(ranks.launch(tp_size))
     ranks.end_with_launcher()

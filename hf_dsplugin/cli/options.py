@@ -3,8 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import transformers
 import typer
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoConfig,
+)
 
 from hf_dsplugin.errors import CheckpointError, SettingError, UnsupportedError
 from hf_dsplugin.integrations.load import empty_model
@@ -65,14 +70,25 @@ def _size(option: str, text: str) -> int:
     return int(text)
 
 
-def empty(name: str, dtype: str) -> Any:
-    """The model without weights, from config.json alone."""
+def empty(name: str, dtype: str, causal: bool = False) -> Any:
+    """The model without weights, from config.json alone: as one that generates text, if its family has one."""
     if name.startswith((".", "/")) and not Path(name).exists():
         raise SettingError(f"{name} does not exist.")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise CheckpointError(f"Can't read the config of {name}: {error}") from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    has_encoder = getattr(config, "is_encoder_decoder", False) and not causal
+    language_models = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
+    model_class = language_models.get(type(config), None)
+    if causal and model_class is None:
         raise UnsupportedError(f"{name} ({config.model_type}) is not a causal language model.")
-    return empty_model(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, dtype)
+    saved_as: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if not causal and hasattr(saved_as, "can_generate") and not (model_class and saved_as.can_generate()):
+        model_class = saved_as
+    if model_class is None:
+        raise UnsupportedError(f"The config of {name} ({config.model_type}) names none of Transformers' model classes.")
+    if model_class.config_class is config.sub_configs.get("text_config"):  # as the Auto classes load such a model
+        quantization, config = getattr(config, "quantization_config", None), config.get_text_config()
+        config.update({"quantization_config": quantization} if quantization else {})
+    return empty_model(model_class, config, dtype)

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 from huggingface_hub.repocard import logger as card_logger
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 from hf_dsplugin.errors import DoesNotFitError, SettingError, UnsupportedError
 from hf_dsplugin.recipes.files import BOM
@@ -22,6 +23,18 @@ START, END = "<!-- hf_dsplugin:start -->", "<!-- hf_dsplugin:end -->"
 # Smallest in all first.
 _CARDS = ((1, 8), (1, 16), (1, 24), (1, 48), (2, 24), (1, 80), (4, 24), (2, 80), (4, 48), (4, 80), (8, 80), (8, 141))
 COMMON_HARDWARE = [Hardware((gigabytes * 10**9,) * count) for count, gigabytes in _CARDS]
+
+
+def auto_class_of(model: Any) -> str:
+    """The card's script generates text from text."""
+    classes = {
+        "AutoModelForCausalLM": MODEL_FOR_CAUSAL_LM_MAPPING,
+        "AutoModelForSeq2SeqLM": MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    }
+    for name, mapping in classes.items():
+        if mapping.get(type(model.config), None) is type(model):
+            return name
+    raise UnsupportedError(f"A card is for a language model that generates text, not for {type(model).__name__}.")
 
 
 def smallest_common_fit(model: Any, asked: Settings) -> Fit:
@@ -40,6 +53,7 @@ def smallest_common_fit(model: Any, asked: Settings) -> Fit:
 
 def section(name: str, model: Any, chosen: Fit, dtype: str) -> str:
     """`chosen` is what the launch file is written for."""
+    auto_class = auto_class_of(model)
     settings, nodes = chosen.settings, chosen.hardware.nodes
     asks = [f"tp_size={settings.tp_size}"]
     asks += [f"{key}={value}" for key in ("zero_stage", "quantization", "offload") if (value := getattr(settings, key))]
@@ -63,13 +77,13 @@ from the model's config, not measured.
 Save this script as `generate.py`:
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {auto_class}, AutoTokenizer
 
 from hf_dsplugin import DSPlugin
 
 name = {literal}
 plugin = DSPlugin()  # takes the launch file's settings
-model = AutoModelForCausalLM.from_pretrained(name, ds_plugin=plugin{dtype_argument})
+model = {auto_class}.from_pretrained(name, ds_plugin=plugin{dtype_argument})
 tokenizer = AutoTokenizer.from_pretrained(name)
 
 inputs = tokenizer("The capital of France is", return_tensors="pt", return_token_type_ids=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import hjson  # type: ignore[import-untyped]
+import hjson
 
 from hf_dsplugin.errors import SettingError, unknown_name
 from hf_dsplugin.recipes.deepspeed_keys import ALIASES, REMARKS

@@ -52,8 +52,10 @@ class Fit:
 
     @cached_property
     def longest_context(self) -> int | None:
-        """None for a family whose cache the planner does not know."""
-        if self._planner.plan(self.tp_size, 0).architecture is None:
+        """None unless the model is a decoder whose attention the planner knows."""
+        model = self._planner.model
+        is_decoder = model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+        if not (is_decoder and self._planner.plan(self.tp_size, 0).attention):
             return None
         return self._planner.longest_context(self.tp_size, self.workload.batch_size)
 

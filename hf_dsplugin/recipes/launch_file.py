@@ -24,6 +24,8 @@ class Place:
 
 def summary(name: str, fit: Fit) -> str:
     weights = max(need.resident for need in fit.needs)
+    if place := fit.settings.offload:
+        return f"{name} on {fit.hardware}: with offload={place}, a rank needs {size_text(weights)} to stream weights."
     return f"{name} on {fit.hardware}: a rank holds up to {size_text(weights)} of weights."
 
 
