@@ -4,8 +4,9 @@ from hf_dsplugin import integrations
 from hf_dsplugin.errors import DSPluginError
 from hf_dsplugin.integrations.generate import why_not_fast
 from hf_dsplugin.plugin import DSPlugin
+from hf_dsplugin.profiling.session import profile
 from hf_dsplugin.sharding.families import register_family
 
-__all__ = ["DSPlugin", "DSPluginError", "register_family", "why_not_fast"]
+__all__ = ["DSPlugin", "DSPluginError", "profile", "register_family", "why_not_fast"]
 
 integrations.install()

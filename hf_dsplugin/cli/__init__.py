@@ -4,13 +4,13 @@ import sys
 
 import typer
 
-from hf_dsplugin.cli import card, doctor, generate, init, plan
+from hf_dsplugin.cli import card, doctor, generate, init, plan, profile
 from hf_dsplugin.errors import DSPluginError
 
 app = typer.Typer(
     help="Sharded loading and fast generation for Transformers.", no_args_is_help=True, add_completion=False
 )
-for command in (generate.generate, plan.plan, init.init, card.card, doctor.doctor):
+for command in (generate.generate, plan.plan, init.init, card.card, doctor.doctor, profile.profile):
     app.command()(command)
 
 
