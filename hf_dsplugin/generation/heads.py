@@ -13,7 +13,7 @@ from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.collectives import joined
 from hf_dsplugin.sharding.plan import Plan
 from hf_dsplugin.sharding.shard import Shard, split_heads
-from hf_dsplugin.sharding.survey import Attention
+from hf_dsplugin.sharding.units import Attention
 
 
 def caches_in(values: Iterable[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_dsplugin.sharding.layers import mix_in
 from hf_dsplugin.sharding.shard import split_heads
-from hf_dsplugin.sharding.survey import KV_HEADS, Attention
+from hf_dsplugin.sharding.units import KV_HEADS, Attention
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _ALL_HEADS_WIDTH = ("embed_dim", "hidden_size", "split_size", "all_head_size", "inner_dim", "d_model_size")

@@ -45,19 +45,23 @@ _BERT = _roles(query="self.query", key_value="self.key self.value", mlp_in="inte
 _BERT |= _roles(attention_out="attention.output.dense crossattention.output.dense")
 _MAMBA = _roles(gathered="in_proj mamba.out_proj mixer.out_proj conv.out_proj")
 
+# The first four are there for `like=`. In some release, each other has no plan or one that keeps its heads together.
+_NAMED_AS_LLAMA = """
+    llama mistral qwen2 qwen3 afmoe axk1 bailing_hybrid deepseek_v3 flex_olmo flint gpt_oss granitemoe granitemoeshared
+    hunyuan_v1_dense hunyuan_v1_moe kimi_linear minimax_m2 mistral4 mistral_large4 muse_spark nemotron olmo2 olmo3
+    olmo_hybrid olmoe phimoe qwen4 stablelm step3p7 youtu
+"""
+
 # By the name of the package in `transformers.models`. An entry adds to the family's own plan, and overrules it.
 _ENTRIES = {
-    "llama mistral qwen2 qwen3 olmo2 olmo3 olmoe flex_olmo olmo_hybrid minimax_m2 stablelm gpt_oss flint youtu "
-    "hunyuan_v1_dense bailing_hybrid kimi_linear mistral4 mistral_large4 muse_spark qwen4 step3p7": Architecture(
-        _LLAMA
-    ),
+    _NAMED_AS_LLAMA: Architecture(_LLAMA),
     "phi3 phi4_multimodal": Architecture(_roles("self_attn", qkv="qkv_proj", attention_out="o_proj") | _GATE_UP),
     "glm glm4 glm4v glm_ocr": Architecture(_GATE_UP),
     "minimax_m3_vl": Architecture(_LLAMA | _GATE_UP),
     "bitnet": Architecture(_LLAMA | _roles(query="attn_sub_norm", mlp_in="ffn_sub_norm")),
     "mamba mamba2 falcon_mamba jamba bamba falcon_h1 nemotron_h": Architecture(_LLAMA | _MAMBA),
     "granitemoehybrid": Architecture(_LLAMA | _MAMBA | _roles(gate_up="input_linear", mlp_out="output_linear")),
-    "lfm2 lfm2_moe lfm3": Architecture(_MAMBA | _mlp("w1 w3", "w2")),
+    "lfm2 lfm2_moe lfm3": Architecture(_attention("self_attn", "out_proj") | _MAMBA | _mlp("w1 w3", "w2")),
     "t5gemma mllama": Architecture(_LLAMA | _attention("cross_attn")),
     # Its MLP keeps the gates that stand out among all of them.
     "gemma3n": Architecture(_roles(embedding="embed_tokens_per_layer", gathered="gate_proj up_proj down_proj")),
@@ -92,7 +96,7 @@ def register_family(model_type: str, roles: Mapping[str, str] | None = None, *, 
         roles: The end of a module's name, and its role, such as `{"attn.wq": "query"}`.
         like: A family that we know, whose entry `roles` adds to.
     """
-    known = [role.name.lower() for role in Role]
+    known = [role.name.lower() for role in Role if role is not Role.EXPERTS]  # those are told by their interface
     if like is not None and like not in FAMILIES:
         raise unknown_name("family", like, FAMILIES)
     if not (isinstance(model_type, str) and isinstance(roles or {}, Mapping) and (roles or like)):

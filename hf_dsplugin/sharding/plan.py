@@ -16,7 +16,8 @@ from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.architectures import Architecture, Role
 from hf_dsplugin.sharding.shard import Shard, Spans, split_heads
 from hf_dsplugin.sharding.splitting import shards_of
-from hf_dsplugin.sharding.survey import Attention, Survey, survey
+from hf_dsplugin.sharding.survey import Survey, survey
+from hf_dsplugin.sharding.units import Attention
 
 _PACKED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # back to back, so one product serves them all
 

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_dsplugin.sharding.architectures import SUMMED, Role
 from hf_dsplugin.sharding.shard import Shard, Spans, scale, shift, split_features, split_heads
-from hf_dsplugin.sharding.survey import Attention, expert_width, features, is_linear, is_transposed
+from hf_dsplugin.sharding.units import Attention, expert_width, features, is_linear, is_transposed
 
 Sections = tuple[Spans, ...]
 

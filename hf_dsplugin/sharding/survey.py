@@ -7,27 +7,15 @@ explain has its linear layers gathered instead, which can't be wrong.
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from hf_dsplugin.errors import SettingError
-from hf_dsplugin.sharding.architectures import ATTENTION_IN, MLP_IN, SUMMED, Architecture, Role, family_of
+from hf_dsplugin.sharding.architectures import Architecture, Role, family_of
 from hf_dsplugin.sharding.families import architecture_of, registered
-
-_HEAD_WIDTH = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "depth")
-KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
-
-
-class Attention(NamedTuple):
-    path: str  # of the module that holds the queries' projection
-    heads: int
-    kv_heads: int
-    width: int  # of a head's values
-    layer: int | None  # in the cache
-    arguments: tuple[str, ...]  # of its forward, that have something for each head
+from hf_dsplugin.sharding.units import Attention, Modules, expert_width, find_units, is_linear, parent_of
 
 
 @dataclass
@@ -37,28 +25,6 @@ class Survey:
     attention: dict[str, Attention] = field(default_factory=dict)  # by the path of each of its members
     max_tp_size: int = 1
     refusal: str | None = None
-
-
-def is_linear(module: Any) -> bool:
-    """A subclass may compute something of its own. Falcon's does not."""
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
-
-
-def features(linear: Any) -> tuple[int, int]:
-    """Outputs and inputs."""
-    return (linear.nf, linear.nx) if isinstance(linear, Conv1D) else (linear.out_features, linear.in_features)
-
-
-def expert_width(experts: Any) -> int:
-    return int(experts.down_proj.shape[1 if is_transposed(experts) else 2])
-
-
-def is_transposed(experts: Any) -> bool:
-    return getattr(experts, "is_transposed", True)  # Llama 4's stack is, and does not say
-
-
-def parent_of(path: str) -> str:
-    return path.rpartition(".")[0]
 
 
 def survey(model: PreTrainedModel) -> Survey:
@@ -74,7 +40,7 @@ def survey(model: PreTrainedModel) -> Survey:
         if setting := next((name for name in architecture.refused_settings if getattr(owner.config, name, 0)), None):
             found.refusal = f"its config sets {setting}"
         roles = {path: role for path in paths if (role := architecture.role_of(path))}
-        widths += _add_units(found, roles, modules, architecture)
+        widths += _add_layers(found, roles, modules, architecture)
         for path in paths:
             if _is_stack_of_experts(module := modules[path]):
                 found.roles[path] = Role.EXPERTS
@@ -87,7 +53,7 @@ def survey(model: PreTrainedModel) -> Survey:
     return found
 
 
-def _described_parts(modules: dict[str, Any]) -> Iterator[tuple[Any, Architecture, list[str]]]:
+def _described_parts(modules: Modules) -> Iterator[tuple[Any, Architecture, list[str]]]:
     """Each model inside the model that we know, with its own modules. Vision and audio towers stay whole."""
     owners: dict[str, str] = {}
     members: dict[str, list[str]] = {}
@@ -117,116 +83,23 @@ def _is_stack_of_experts(module: Any) -> bool:
     return is_plain and {name for name, _ in module.named_parameters()} <= stacks
 
 
-def _add_units(found: Survey, roles: dict[str, Role], modules: dict[str, Any], architecture: Architecture) -> list[int]:
+def _add_layers(found: Survey, roles: dict[str, Role], modules: Modules, architecture: Architecture) -> list[int]:
     """Returns how many ways each unit can be split."""
-    by_parent: dict[str, dict[str, Role]] = {}
-    for path, role in roles.items():
-        by_parent.setdefault(parent_of(path), {})[path] = role
-    units: list[tuple[str, dict[str, Role], Attention | int | None]] = []
-    for out, role in roles.items():
-        if role in SUMMED:
-            kinds = ATTENTION_IN if role is Role.ATTENTION_OUT else MLP_IN
-            if (body := _body_of(out, role, kinds, by_parent)) is not None:
-                members = {path: kind for path, kind in by_parent[body].items() if kind in kinds} | {out: role}
-                measure = _measure_attention if role is Role.ATTENTION_OUT else _measure_mlp
-                units.append((body, members, measure(body, members, modules, architecture)))
-
-    # Layers of one class may hand each other keys or position biases, so they are split alike.
-    doubtful = {(type(modules[body]), [*members.values()][-1]) for body, members, size in units if size is None}
-    widths = []
-    for body, members, size in units:
-        if size is None or (type(modules[body]), [*members.values()][-1]) in doubtful:
-            for member in members:
-                roles |= {path: Role.GATHERED for path, _ in modules_under(member, modules)}
+    sizes = []
+    for unit in find_units(roles, modules, architecture):
+        if unit.size is None:
+            inside = (modules[member].named_modules(prefix=member) for member in unit.members if member in modules)
+            roles |= {path: Role.GATHERED for members in inside for path, _ in members}
             continue
-        found.roles |= members
-        if isinstance(size, Attention):
-            found.attention |= dict.fromkeys(members, size)
-        widths.append(size.heads if isinstance(size, Attention) else size)
+        found.roles |= unit.members
+        found.attention |= dict.fromkeys(unit.members, unit.attention) if unit.attention else {}
+        sizes.append(unit.size)
     for path, role in roles.items():
         if role is Role.EMBEDDING and _is_table(modules[path]):
             found.roles[path] = role
         elif path not in found.roles and role is not Role.WHOLE and is_linear(modules[path]):
             found.roles[path] = Role.GATHERED
-    return widths
-
-
-def modules_under(path: str, modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    return modules[path].named_modules(prefix=path) if path in modules else iter(())
-
-
-def _body_of(out: str, role: Role, kinds: tuple[Role, ...], by_parent: dict[str, dict[str, Role]]) -> str | None:
-    """The module that holds the projections which feed `out`: its parent, or as in BERT a sibling of that."""
-    parent = parent_of(out)
-    if any(kind in kinds for kind in by_parent[parent].values()):
-        return parent
-    for other, members in by_parent.items():
-        is_sibling = parent_of(other) == parent_of(parent)
-        if is_sibling and role not in members.values() and any(kind in kinds for kind in members.values()):
-            return other
-    return None
-
-
-def _measure_mlp(
-    body: str, members: dict[str, Role], modules: dict[str, Any], architecture: Architecture
-) -> int | None:
-    *ins, out = members
-    if not is_linear(modules[out]):
-        return None
-    width = features(modules[out])[1]
-    for path in ins:
-        expected = width * (2 if members[path] is Role.GATE_UP else 1)
-        if not (features(modules[path])[0] == expected if is_linear(modules[path]) else _is_norm(modules[path])):
-            return None
-    # The module may be a whole layer, as in OPT, so only what has the MLP's own width is suspect.
-    for name, parameter in modules[body].named_parameters(body):
-        is_explained = parent_of(name) in members or architecture.role_of(parent_of(name))
-        if not is_explained and (width in parameter.shape or "norm" not in name.lower()) and parameter.numel() > 1:
-            is_layer = any(architecture.role_of(path) in ATTENTION_IN for path, _ in modules_under(body, modules))
-            if not (is_layer or "LayerNorm" in name):
-                return None
-    return width
-
-
-def _measure_attention(
-    body: str, members: dict[str, Role], modules: dict[str, Any], architecture: Architecture
-) -> Attention | None:
-    """Adds the body's lone parameters to `members`."""
-    module, (*_, out) = modules[body], members
-    width = next((getattr(module, name) for name in _HEAD_WIDTH if getattr(module, name, None)), None)
-    if not (width and is_linear(modules[out])) or features(modules[out])[1] % width:
-        return None
-    heads = features(modules[out])[1] // width
-    keys = next((modules[p] for p, role in members.items() if role is Role.KEY_VALUE and is_linear(modules[p])), None)
-    stated = [getattr(module, name, None) for name in KV_HEADS]
-    if groups := getattr(module, "num_key_value_groups", None):
-        stated.insert(0, heads // groups)
-    kv_heads = next(filter(None, stated), features(keys)[0] // width if keys else heads)
-    if not kv_heads or heads % kv_heads:
-        return None
-
-    for name, _ in module.named_parameters():
-        path = f"{body}.{name.partition('.')[0]}"
-        role = members.get(path) or architecture.role_of(path)
-        if path not in modules and role in (Role.QUERY, Role.KEY_VALUE):
-            members[path], members[out] = role, members.pop(out)
-        elif path not in members and role is not Role.WHOLE:
-            return None
-    for path, role in members.items():
-        member, count = modules.get(path), kv_heads if role is Role.KEY_VALUE else heads
-        if member is None or path == out or _is_norm(member) or isinstance(member, nn.Embedding):
-            continue
-        if not is_linear(member):
-            return None
-        outputs = features(member)[0]
-        if outputs != (heads + 2 * kv_heads) * width if role in (Role.QKV, Role.QKV_BY_GROUP) else outputs % count:
-            return None
-    return Attention(body, heads, kv_heads, width, getattr(module, "layer_idx", None), architecture.per_head_arguments)
-
-
-def _is_norm(module: Any) -> bool:
-    """Or anything else that has no parts, and at most a gain and a bias."""
-    return {name for name, _ in module.named_parameters()} <= {"weight", "bias"} and not isinstance(module, nn.Linear)
+    return sizes
 
 
 def _is_table(module: Any) -> bool:
@@ -236,7 +109,7 @@ def _is_table(module: Any) -> bool:
     return isinstance(module, nn.Embedding) and looks_up and module.max_norm is None
 
 
-def _add_vocabulary(found: Survey, model: Any, owners: list[Any], modules: dict[str, Any]) -> None:
+def _add_vocabulary(found: Survey, model: Any, owners: list[Any], modules: Modules) -> None:
     """Embeddings and heads, each with all the modules that share its weight."""
     wanted = []
     for owner in (model, *owners):
