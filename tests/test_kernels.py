@@ -144,8 +144,8 @@ def test_the_sampler_draws_what_stock_does(rank, settings):
 @pytest.mark.parametrize("dtype", DTYPES)
 @on_ranks(1)
 def test_products_of_several_tiles(rank, dtype):
-    from hf_dsplugin.kernels import int8
     from hf_dsplugin.kernels.gemv import gemv
+    from hf_dsplugin.kernels.matmul import matmul
 
     torch.manual_seed(0)
     for outputs, inputs in [(70, 4096), (37, 2500)]:
@@ -155,7 +155,8 @@ def test_products_of_several_tiles(rank, dtype):
         expected = x.float() @ values.T + bias
         assert_near(gemv(x[:1], weight, scales, bias), expected[:1], dtype, 2)
         assert_near(gemv(x[:1], values.to(dtype), None, bias), expected[:1], dtype, 2)
+        assert_near(matmul(x[:20], values.to(dtype), None, bias), expected[:20], dtype, 2)
         for tokens in (3, 30, 60, 130, 520) if ON_GPU else (3, 520):
             residual = torch.randn(tokens, outputs, device=DEVICE).to(dtype)
-            product = int8.matmul(x[:tokens], weight, scales, bias, residual.clone())
+            product = matmul(x[:tokens], weight, scales, bias, residual.clone())
             assert_near(product, expected[:tokens] + residual, dtype, 2)

@@ -10,9 +10,10 @@ from hf_dsplugin.fast.graphs import SIZES
 from hf_dsplugin.fast.torch_ops import Step, TorchOps
 from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
-from hf_dsplugin.kernels import int8, pointwise
+from hf_dsplugin.kernels import pointwise
 from hf_dsplugin.kernels.attention import attend, tiles_of
 from hf_dsplugin.kernels.gemv import gemv
+from hf_dsplugin.kernels.matmul import beats_cublas, matmul
 from hf_dsplugin.kernels.sampling import argmax
 from hf_dsplugin.sharding.workspace import PAGE
 
@@ -28,10 +29,11 @@ class TritonOps(TorchOps):
     def prepare(self, layer: Layer, head: Projection) -> None:
         argmax(layer.mlp_norm.gain[None])
         for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down, head):
-            if projection.weight is not None and projection.scales is not None:
+            if projection.weight is not None:
                 outputs, inputs = projection.weight.shape
                 x = layer.mlp_norm.gain.new_zeros(2 * SIZES[-1], inputs)
-                for size in (*SIZES, len(x)):
+                sizes = (2, 32) if projection.scales is None else (*SIZES[1:], len(x))
+                for size in (size for size in sizes if projection.scales is not None or beats_cublas(x[:size])):
                     self.project(x[:size], projection)
                     if projection is layer.attention_out or projection is layer.down:
                         self.project(x[:size], projection, onto=x.new_zeros(size, outputs))
@@ -49,8 +51,8 @@ class TritonOps(TorchOps):
             return result
         weight, scales = projection.weight, projection.scales
         x = self.norm(x, norm) if norm else x
-        if weight is not None and scales is not None:
-            return int8.matmul(x, weight, scales, projection.bias, onto)
+        if weight is not None and (scales is not None or beats_cublas(x)):
+            return matmul(x, weight, scales, projection.bias, onto)
         if onto is not None and weight is not None and projection.bias is None:
             return onto.addmm_(x, weight.T)
         return super().project(x, projection, None, onto)

@@ -52,11 +52,11 @@ def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) 
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _Differentiable.apply(x, weight, scales, bias)
     if x.is_cuda:
-        from hf_dsplugin.kernels import gemv, int8
+        from hf_dsplugin.kernels import gemv, matmul
 
         if len(x) == 1:
             return gemv.gemv(x.contiguous(), weight, scales, bias)
-        return int8.matmul(x, weight, scales, bias)
+        return matmul.matmul(x, weight, scales, bias)
 
     if x.dtype == torch.bfloat16 and len(x) <= _CPU_KERNEL_TOKENS and x.shape[1] % 16 == 0:
         # This kernel would round the scales to bf16, so they are applied after it.

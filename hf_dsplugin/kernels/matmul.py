@@ -1,4 +1,4 @@
-"""Many tokens times an int8 matrix."""
+"""Many tokens times an int8 matrix, or a few times a 16-bit one."""
 
 import torch
 import triton
@@ -58,35 +58,40 @@ def _add_parts(
     _finish(tl.sum(values, 0), tl.minimum(row, N - 1), at, row < N, scales, bias, residual, out)
 
 
-def _tile(x: Tensor) -> tuple[int, int, int, int, int]:
+def _tile(x: Tensor, weight: Tensor) -> tuple[int, int, int, int, int]:
     """Tokens, rows and columns of a program, its warps and its pipeline stages. From a sweep on an H100."""
     if x.itemsize == 4:
         return 16, 32, 32, 4, 2
+    if weight.itemsize == 2:
+        return 16 if len(x) <= 16 else 32, 64, 128, 4, 4
     if len(x) <= 32:
         return (16, 32, 256, 2, 4) if len(x) <= 16 else (32, 32, 256, 4, 3)
     return 64 if len(x) <= 64 else 128, 64, 128, 4, 3 if has_large_tiles(x.device) else 2
 
 
-def _splits(programs: int, block_m: int, steps: int, device: torch.device) -> int:
-    """A small matrix has too few rows to fill a GPU, so programs share its columns too."""
-    room = (2 if block_m > 64 else 4) * multiprocessors(device) // programs
-    return 1 << max(1, min(_MAX_SPLITS, steps // 4, room)).bit_length() - 1
+def beats_cublas(x: Tensor) -> bool:
+    """On a 16-bit matrix. Chiefly because it starts while the kernel before it ends."""
+    return len(x) <= 32 and x.itemsize == 2 and has_large_tiles(x.device)
 
 
-def matmul(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+def matmul(
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, residual: Tensor | None = None
+) -> Tensor:
     """[tokens, in] -> [tokens, out]. It may overwrite the residual."""
-    if len(x) <= _STREAMED_TOKENS:
+    if scales is None or len(x) <= _STREAMED_TOKENS:
         return _streamed(x, weight, scales, bias, residual)
     product = _dequantized(x, weight, scales, bias)
     return product if residual is None else residual.add_(product)
 
 
-def _streamed(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    """Reads the weights once, as int8: for batches that memory still limits."""
+def _streamed(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """Reads the weights once, as they are stored: for batches that memory still limits."""
     tokens, (outputs, inputs) = len(x), weight.shape
-    block_m, block_n, block_k, warps, stages = _tile(x)
+    block_m, block_n, block_k, warps, stages = _tile(x, weight)
     grid = triton.cdiv(tokens, block_m), triton.cdiv(outputs, block_n)
-    splits = _splits(grid[0] * grid[1], block_m, inputs // block_k, x.device)
+    # A small matrix has too few rows to fill a GPU, so programs share its columns too.
+    room = (1 if scales is None else 2 if block_m > 64 else 4) * multiprocessors(x.device) // (grid[0] * grid[1])
+    splits = 1 << max(1, min(_MAX_SPLITS, inputs // block_k // 4, room)).bit_length() - 1
     out = x.new_empty(tokens, outputs)
     parts = x.new_empty(splits, tokens, outputs, dtype=torch.float32) if splits > 1 else None
     ending = (scales, bias, residual, out)
