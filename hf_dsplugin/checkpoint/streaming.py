@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_dsplugin.checkpoint.stored import Stored
 
 PIECE_BYTES = 8 << 20
-_MAX_THREADS = 16
+_MAX_THREADS = 12
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Streamer:
         self._device = device
         self._on_progress: Callable[[int], object] = lambda nbytes: None
         threads = min(_MAX_THREADS, max(2, (os.cpu_count() or 1) // ranks_on_host))
-        # Quantizing takes several Python calls a piece, and many threads would queue for the interpreter lock.
-        self._piece_bytes = PIECE_BYTES * (2 if quantizes and threads > 4 else 1)
+        # A piece takes a dozen Python calls, and with small ones many threads would queue for the interpreter lock.
+        self._piece_bytes = PIECE_BYTES * (2 if (quantizes or device.type == "cuda") and threads > 4 else 1)
         self._pool = ThreadPoolExecutor(threads, "dsplugin-load", _prepare_thread, (device,))
         self._local = threading.local()
 
@@ -86,7 +86,7 @@ class Streamer:
         if not isinstance(target, Tensor):
             target(piece, values.to(self._device, non_blocking=True))
         elif target.dtype == stored.dtype:
-            target[piece].copy_(values, non_blocking=True)
+            return target[piece].copy_(values).nbytes
         else:  # converted on the device
             target[piece].copy_(values.to(self._device, non_blocking=True))
         if on_gpu:
