@@ -23,8 +23,10 @@ from tests.graphs import as_on_a_gpu
 from tests.models import (
     DEVICE,
     ON_GPU,
+    assert_close,
     assert_equal,
     assert_generates_as_stock,
+    cache_of,
     checkpoint,
     load,
     prompts,
@@ -122,6 +124,17 @@ def test_what_sees_the_whole_batch_gets_it_whatever_the_memory(rank):
         assert {len(step) for step in sizes} == {len(LENGTHS)}
 
 
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_a_row_that_fits_only_within_its_sliding_window_runs_on_the_own_forward(rank, tp_size):
+    model, call = warm("qwen2", tp_size), {**prompts(400, 30), "max_new_tokens": 5}
+    with room_for(3), passes() as sizes:
+        assert_generates_as_stock(model, stock("qwen2"), **call)
+        ours, theirs = (each.generate(**call, return_dict_in_generate=True) for each in (model, stock("qwen2")))
+    assert not sizes
+    assert_close(cache_of(ours).layers[1].keys, cache_of(theirs).layers[1].keys)
+
+
 @on_ranks(3)
 def test_ranks_with_different_jobs_share_the_memory(rank):
     model = warm("llama", 3)
@@ -207,6 +220,8 @@ def test_other_inputs_and_settings_of_a_pipeline(rank):
     assert ours(["", *inputs], **greedy) == theirs(["", *inputs], **greedy)
     for settings in ({"num_beams": 2}, {"logits_processor": [Favour(1)]}, {"prompt_lookup_num_tokens": 3}):
         assert ours(inputs, **greedy, **settings) == theirs(inputs, **greedy, **settings)
+    unbounded = {"generation_config": transformers.GenerationConfig(do_sample=False), "max_new_tokens": None}
+    assert ours(inputs, **unbounded) == theirs(inputs, **unbounded)
     with pytest.raises(ValueError, match="temperature"):
         ours(inputs, do_sample=True, temperature=-1.0)
 

@@ -23,6 +23,7 @@ from tests.models import (
     stock,
 )
 from tests.ranks import on_ranks
+from tests.sweep import tiny_checkpoint
 from tests.test_quantization import TEXT, config
 
 CALL = {"max_new_tokens": 8}
@@ -64,6 +65,15 @@ def test_families_that_differ_from_llama(rank, family, tp_size):
         output = assert_generates_as_stock(model, oracle, **inputs, max_new_tokens=16)
         assert why_not_fast(model, **inputs) is None
     assert len(output[0, 5:].unique()) > 3, "a model that repeats one token tests little"
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@on_ranks()
+def test_text_on_gemma3_with_its_vision_tower(rank, tp_size):
+    path = tiny_checkpoint("vision", "gemma3")
+    model, oracle = load(path, tp_size), AutoModelForCausalLM.from_pretrained(path).to(DEVICE)
+    assert_generates_as_stock(model, oracle, **prompts(9, 4), **CALL)
+    assert hasattr(model.model, "vision_tower") and why_not_fast(model, **prompts(9, 4)) is None
 
 
 @on_ranks(1)

@@ -3,14 +3,16 @@
 import copy
 import gc
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, StopStringCriteria
 
 from hf_dsplugin import DSPluginError, why_not_fast
 from hf_dsplugin.sharding.traits import FUSED, STEPPED
+from tests import fused_families
 from tests.callables import Favour, Recorder, StopAt
 from tests.models import (
     DEVICE,
@@ -69,6 +71,26 @@ def test_requests_share_a_batch_on_the_own_forward(rank, family):
     ours, theirs = (model.generate(**call, output_logits=True) for model in models)
     assert_close((ours.sequences, ours.logits), (theirs.sequences, theirs.logits))
     assert_close(cache_of(ours).layers[-1].keys, cache_of(theirs).layers[-1].keys)
+
+
+@on_ranks(2)
+def test_attention_that_is_not_causal_runs_in_turn(rank):
+    path = tiny_checkpoint("causal", "gemma3_text", use_bidirectional_attention=True, sliding_window=4)
+    oracle = AutoModelForCausalLM.from_pretrained(path).to(DEVICE)
+    assert_generates_as_stock(load(path, 2), oracle, **prompts(7 + rank, 3, seed=rank), max_new_tokens=8)
+
+
+@on_ranks(1)
+def test_the_vocabulary_is_read_once_for_the_same_stop_strings(rank):
+    words, call = copy.deepcopy(fused_families.tokenizer()), {**prompts(5), "max_new_tokens": 20}
+    strings = words.convert_ids_to_tokens(stock("llama").generate(**call)[0, [9, 14]].tolist())
+    with patch("hf_dsplugin.generation.stop_strings.StopStringCriteria", wraps=StopStringCriteria) as made:
+        for stop, count in ((strings[0], 1), (strings[:1], 1), (strings[1:], 2), (strings[0], 3)):
+            words.add_tokens(["new"] * (count == 3))
+            output = assert_generates_as_stock(
+                sharded("llama", 1), stock("llama"), **call, stop_strings=stop, tokenizer=words
+            )
+            assert made.call_count == count and output.shape[1] < 16
 
 
 @on_ranks(9)

@@ -107,11 +107,31 @@ def test_what_a_graph_would_miss_runs_without_one(rank):
         with model.lm_head.register_forward_hook(lambda *_: calls.append(1)):
             assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
         assert_generates_as_stock(load(checkpoint("opt"), 1, fast=False), oracle, **prompts(5), **CALL)
+        with patch("hf_dsplugin.fast.replay.FixedCache", side_effect=torch.OutOfMemoryError):
+            assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
         assert not replay.called and len(calls) == 14
         for each in (model, oracle):
             each.model.decoder.layers[0].self_attn.scaling = 1.0
         assert_generates_as_stock(model, oracle, **prompts(5), **CALL, guidance_scale=1.5)
         assert replay.called
+
+
+@on_ranks(1)
+def test_each_call_captures_the_adapters_as_they_are(rank):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+
+    model = adapted(load(checkpoint("llama"), 1))
+    oracle = adapted(AutoModelForCausalLM.from_pretrained(checkpoint("llama")).to(DEVICE))
+    oracle.load_state_dict(model.state_dict())
+    with replays() as replay:
+        with_adapter = assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
+        with model.disable_adapter():
+            assert not assert_generates_as_stock(model, stock("llama"), **prompts(5), **CALL).equal(with_adapter)
+    assert replay.call_count >= 20
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -58,8 +58,8 @@ class FixedCache:
     def has_room(self) -> bool:
         return self._growing.get_seq_length() < self._columns
 
-    def catch_up(self) -> None:
-        """Takes over what has happened to the growing cache: a step without the graph, or a new order of beams."""
+    def catch_up(self) -> int:
+        """Takes over what has happened to the growing cache, such as a new order of beams. Gives its length."""
         length = self._growing.get_seq_length()
         self._position.fill_(length)
         for growing, fixed, view in zip(self._growing.layers, self._layers, self._views, strict=True):
@@ -69,6 +69,7 @@ class FixedCache:
         for layer, keys, values in self._crossed:
             if layer.keys is not keys:
                 layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
+        return length
 
     def publish(self) -> None:
         """Shows the growing cache the step that the graph has made."""

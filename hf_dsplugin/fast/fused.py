@@ -109,6 +109,11 @@ class FusedStepper:
         slots = to_device(slots_of(self._rows[rows.start : rows.stop], lengths, columns), self._device)
         return (layer[:, slots].transpose(0, 1).chunk(2, dim=1) for layer in self._cache.layers)
 
+    def needs_rolling_cache(self, lengths: Sequence[int]) -> bool:
+        """Whether rows of these lengths could only fit in a cache that drops what lies outside a sliding window."""
+        slides = any(layer.window and layer.window < max(lengths) for layer in self._decoder.layers)
+        return slides and not self._fits(sum(-(-length // PAGE) for length in lengths), len(lengths))
+
     def step_cost(self) -> int:
         """Roughly, in bytes read."""
         layer = self._decoder.layers[0]

@@ -12,6 +12,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.fast.fixed_cache import CACHE_FIELD
 from hf_dsplugin.fast.replay import Replay
 from hf_dsplugin.fast.steppers import Prompt
+from hf_dsplugin.fast.torch_ops import TorchOps
 from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.fast.vocabulary import Vocabulary
 
@@ -19,9 +20,13 @@ from hf_dsplugin.fast.vocabulary import Vocabulary
 class OwnStepper:
     """A left-padded batch, which new rows can't join."""
 
-    def __init__(self, model: Any, group: Group, enough_rows: float, replay: Replay | None) -> None:
+    def __init__(
+        self, model: Any, group: Group, enough_rows: float, replay: Replay | None, rolls: bool = False
+    ) -> None:
+        """With `rolls`, and no `replay`, the cache drops what lies outside a sliding window."""
+        self._config = model.config if rolls else None
         self._model, self._device, self._enough_rows, self._replay = model, group.device, enough_rows, replay
-        self.vocabulary = Vocabulary(group, [range(model.config.get_text_config().vocab_size)])
+        self.vocabulary = Vocabulary(group, [range(model.config.get_text_config().vocab_size)], TorchOps().argmax)
         self._rows: list[int] = []  # in the cache, which may also hold some that have left
 
     @property
@@ -37,7 +42,7 @@ class OwnStepper:
                 break
             rows.append(prompt.ids)
         width = max(map(len, rows))
-        self._cache = DynamicCache()  # with no config it keeps every column, also those outside a sliding window
+        self._cache = DynamicCache(config=self._config)
         if self._replay:
             self._replay.restart()
         self._length, self._padded = 0, min(map(len, rows)) < width
@@ -64,9 +69,10 @@ class OwnStepper:
 
     def keys_and_values(self, rows: range, lengths: Sequence[int], columns: int) -> Iterator[Sequence[Tensor]]:
         kept = self._rows[rows.start : rows.stop]
-        end = self._starts[kept[0]] + lengths[0]  # the same for all
+        ahead = self._length - self._starts[kept[0]] - lengths[0]  # the same for all
         for layer in self._cache.layers:
-            yield [F.pad(part[kept, :, :end], (0, 0, columns - end, 0)) for part in (layer.keys, layer.values)]
+            before = columns + ahead - layer.keys.shape[2]
+            yield [F.pad(part[kept], (0, 0, before, -ahead)) for part in (layer.keys, layer.values)]
 
     def _arrange(self, rows: list[int], starts: list[int]) -> None:
         self._rows, self._starts, self._padding = rows, starts, to_device(starts, self._device)[:, None]

@@ -21,7 +21,7 @@ from hf_dsplugin.fast.torch_ops import TorchOps
 from hf_dsplugin.fast.weights import GATES, activation_of, addresses, structure
 from hf_dsplugin.sharding.architectures import Role, family_of
 from hf_dsplugin.sharding.plan import Plan
-from hf_dsplugin.sharding.traits import FUSED
+from hf_dsplugin.sharding.traits import FUSED, is_causal
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -63,8 +63,7 @@ class FastPath:
             return reason
         if activation_of(config) not in GATES:
             return f"the activation is {activation_of(config)}"
-        is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
-        if config._attn_implementation not in _EXACT_ATTENTION or not is_causal:
+        if config._attn_implementation not in _EXACT_ATTENTION or not is_causal(config):
             return f"attention is {config._attn_implementation}, or not causal"
         if len(model.lm_head.weight) != len(self._plan.tensors["lm_head.weight"].shard.span(0)):
             return "the vocabulary was resized"
@@ -109,6 +108,8 @@ class FastPath:
         packages = {getattr(forward, "__module__", "").partition(".")[0] for forward in set(forwards)}
         attention = model.config.get_text_config(decoder=True)._attn_implementation
         if not packages <= _KNOWN_PACKAGES or attention not in ("sdpa", "eager") or self._needs_python(model, modules):
+            return None
+        if any(module._compiled_call_impl for module in modules):
             return None
         return hash(forwards), attention, model.dtype
 

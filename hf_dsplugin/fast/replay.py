@@ -27,6 +27,7 @@ logger = logging.getLogger("hf_dsplugin")
 _PLAIN_STEPS = 2  # before a capture, which costs about as much: the answer may be a word
 _LEAST_STEPS = 4  # that must be left for it
 _TRIALS = 2  # the second shows a position that the capture has frozen
+_NO_MEMORY = "there is no memory for its cache"
 # Past these, a step waits for the GPU anyway, and attention over a fixed cache is the slower.
 _MAX_COLUMNS, _MAX_TOKENS = 4096, 1 << 16
 
@@ -97,14 +98,13 @@ class Replay:
         pays = self._steps > _PLAIN_STEPS and min(left, columns - length) >= _LEAST_STEPS
         if not pays or columns * rows > _MAX_TOKENS or verdicts.get(self._kind):
             return
-        if self._kind in verdicts:
-            self._trials = 0
-            return self._capture(forward, inputs, columns, contextlib.nullcontext())
-        failure, self._trials = None, _TRIALS
+        failure, self._trials = None, 0 if self._kind in verdicts else _TRIALS
         try:
-            self._capture(forward, inputs, columns, DeviceOnly())
-        except (RankError, torch.OutOfMemoryError):
+            self._capture(forward, inputs, columns, DeviceOnly() if self._trials else contextlib.nullcontext())
+        except RankError:
             raise
+        except torch.OutOfMemoryError:
+            failure = _NO_MEMORY
         except Exception as cause:
             failure = f"{type(cause).__name__}: {cause}"
         if failure := next(filter(None, self._group.channel.share(failure)), None):
@@ -121,12 +121,14 @@ class Replay:
 
     def _give_up(self, reason: str) -> None:
         logger.info(f"The model's step runs without a CUDA graph: {reason}")
-        self._replays.verdicts[self._kind], self._fixed = reason, None
+        self._fixed, self._max_steps = None, 0
+        if reason != _NO_MEMORY:
+            self._replays.verdicts[self._kind] = reason
 
     def _capture(self, forward: Callable[..., Any], inputs: dict[str, Any], columns: int, guard: Any) -> None:
         fixed, ids = FixedCache(inputs[CACHE_FIELD], columns), inputs[self._ids]
         self._inputs = {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
-        self._inputs[self._mask] = ids.new_ones(len(ids), columns)  # causality hides what is yet to come
+        self._inputs[self._mask] = ids.new_zeros(len(ids), columns)
 
         def step() -> Any:
             with Substitutes(), guard:
@@ -138,7 +140,9 @@ class Replay:
 
     def _run(self, inputs: dict[str, Any]) -> Any:
         assert self._fixed and self._replays.latest
-        self._fixed.catch_up()
+        length = self._fixed.catch_up()
+        if inputs.get(self._mask) is None:
+            self._inputs[self._mask][:, : length + 1].fill_(1)
         for name, value in inputs.items():
             if isinstance(value, Tensor):
                 own = self._inputs[name]

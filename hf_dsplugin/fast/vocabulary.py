@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from hf_dsplugin.distributed.group import Group
 class Vocabulary:
     group: Group
     spans: Sequence[range]  # by rank, or only one if every rank has it all
-    argmax: Callable[[Tensor], Tensor] = partial(torch.argmax, dim=-1)
+    argmax: Callable[[Tensor], Tensor]
 
     @property
     def is_split(self) -> bool:

@@ -118,16 +118,19 @@ def _budget(engine: Engine) -> int:
 def _stepper(engine: Engine, jobs: Sequence[Job], readiness: Sequence[Any], assistant: Any) -> Iterator[Stepper]:
     """Collective. The fastest that every rank can use."""
     model, fast_path = engine.module(), engine.fast_path
+    enough_rows = _LISTED_ROWS if any(job.entry.is_list for job in jobs) else math.inf
     if all(readiness):
         staleness, budgets = zip(*readiness, strict=True)
         with fast_path.stepper(model, max(staleness), min(budgets)) as fused:
+            if fused and fused.needs_rolling_cache([length for job in jobs for length in job.least_at_once()]):
+                yield OwnStepper(model, engine.group, 1, None, rolls=True)
+                return
             if fused:
                 with _guesser(engine, jobs, fused, assistant) as guesser:
                     yield Speculation(fused, guesser, jobs[0].rows[0].tokens) if guesser else fused
                 return
     steps = max(most for job in jobs for most in job.entry.most)
     with contextlib.nullcontext() if engine.pager else fast_path.replaying(model, steps):
-        enough_rows = _LISTED_ROWS if any(job.entry.is_list for job in jobs) else math.inf
         yield OwnStepper(model, engine.group, enough_rows, fast_path.replay())
 
 

@@ -62,6 +62,11 @@ class Job:
     def steps_left(self, row: Row) -> int:
         return self.entry.most[row.index] - len(row.tokens)
 
+    def least_at_once(self) -> list[int]:
+        """The greatest lengths of the rows that must be in memory together."""
+        lengths = [len(prompt) + most for prompt, most in zip(self.entry.prompts, self.entry.most, strict=True)]
+        return [max(lengths)] if self.entry.is_rowwise else lengths
+
     def prompts(self) -> Iterator[Prompt]:
         """Of the waiting rows. One that had to give way starts again from the tokens that it has."""
         entry = self.entry

@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
+from hf_dsplugin.sharding.traits import is_causal
+
 OWN_PROCESSORS = ("logits_processor", "prefix_allowed_tokens_fn")
 PRIVATE_ARGUMENTS = (*OWN_PROCESSORS, "stopping_criteria", "streamer", "tokenizer")  # they never leave their rank
 _BATCHABLE_ARGUMENTS = {"input_ids", "inputs", "attention_mask", "generation_config", *PRIVATE_ARGUMENTS}
@@ -111,6 +113,8 @@ def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, An
     }
     if setting := next((name for name, is_set in needs_stock.items() if is_set), None):
         return f"the call sets {setting}"
+    if not is_causal(model.config.get_text_config()):
+        return "attention is not causal"
 
     prompt, mask = prompt_of(kwargs), kwargs.get("attention_mask")
     if prompt is None or prompt.ndim != 2 or 0 in prompt.shape:

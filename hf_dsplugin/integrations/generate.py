@@ -1,6 +1,7 @@
 """The generate mixin."""
 
 import contextlib
+import copy
 import inspect
 import logging
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from hf_dsplugin.distributed import timeline
@@ -34,6 +35,7 @@ from hf_dsplugin.generation.requests import (
     why_not_batchable,
 )
 from hf_dsplugin.generation.service import service_of
+from hf_dsplugin.generation.stop_strings import criterion_for
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.integrations.entry_points import is_shared_call
 from hf_dsplugin.sharding.architectures import family_of
@@ -119,7 +121,11 @@ class Generation:
             config = self._ds_config(kwargs)
             if "streamer" in kwargs or speculates(config, kwargs) or why_not_batchable(self, config, kwargs):
                 return False
-            return self.generate_with(lambda prepared: replace(prepared, is_list=True).is_rowwise, kwargs)
+            prepared = self.generate_with(lambda prepared: replace(prepared, is_list=True), kwargs)
+            # With no length given, stock adds its default to the padded prompt's.
+            return prepared.is_rowwise and bool(
+                config.max_new_tokens or prepared.config.max_length == config.max_length
+            )
         except (ValueError, TypeError):  # a real call raises it again, where the other ranks hear of it
             return False
 
@@ -250,11 +256,19 @@ class Generation:
         turn = _for(_turn, self)
         return turn.guard_processors(processors, generation_config) if turn else processors
 
-    def _get_stopping_criteria(self: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
-        turn = _for(_turn, self)
-        if turn and not turn.is_member:
-            generation_config.stop_strings = None  # the tokenizer stayed with the owner, whose verdict counts
-        criteria = super()._get_stopping_criteria(generation_config, *args, **kwargs)  # type: ignore[misc]
+    def _get_stopping_criteria(
+        self: Any, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None, **kwargs: Any
+    ) -> Any:
+        turn, strings = _for(_turn, self), generation_config.stop_strings
+        is_guest = turn and not turn.is_member  # the tokenizer stayed with the owner, whose verdict counts
+        has_own = any(type(criterion) is StopStringCriteria for criterion in stopping_criteria or ())
+        is_kept = strings and isinstance(tokenizer, PreTrainedTokenizerBase) and not has_own
+        if is_guest or is_kept:
+            generation_config = copy.copy(generation_config)
+            generation_config.stop_strings = None
+        criteria = super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer, **kwargs)  # type: ignore[misc]
+        if is_kept:
+            criteria.append(criterion_for(tokenizer, strings))
         return turn.guard_criteria(criteria) if turn else criteria
 
     def _valid_auto_compile_criteria(self: Any, *args: Any, **kwargs: Any) -> bool:

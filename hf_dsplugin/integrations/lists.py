@@ -1,7 +1,6 @@
 """A text-generation pipeline that hands a whole list of prompts to continuous batching."""
 
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -15,7 +14,7 @@ from transformers.pipelines.pt_utils import PipelineIterator
 from hf_dsplugin.integrations.generate import Generation
 from hf_dsplugin.integrations.patching import override
 
-_PROMPTS_AT_ONCE = 4096  # of a dataset, whose results are given as they come
+_PROMPTS_AT_ONCE, _PADDED_TOKENS_AT_ONCE = 4096, 1 << 23
 
 
 @override(TextGenerationPipeline, lambda pipe: isinstance(pipe.model, Generation))
@@ -79,9 +78,8 @@ class _Outputs:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         pipeline = self._pipeline
-        size = len(self) if isinstance(self._inputs, list) else _PROMPTS_AT_ONCE
         encoded = (pipeline.preprocess(self._inputs[index], **self._preprocess_params) for index in range(len(self)))
-        while items := list(itertools.islice(encoded, size)):
+        for items in _portions(encoded):
             prompts = [_prompt(item) for item in items]
             with pipeline.device_placement():
                 results = iter(self._generate([prompt for prompt in prompts if prompt is not None]))
@@ -102,6 +100,20 @@ class _Outputs:
         mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         results = self._pipeline.model.generate_each(input_ids=ids, attention_mask=mask, **self._settings)
         return results or [None] * len(prompts)
+
+
+def _portions(items: Iterator[Any]) -> Iterator[list[Any]]:
+    """`generate` takes a padded matrix, which must stay small however long the list is."""
+    portion: list[Any] = []
+    width = 0
+    for item in items:
+        width = max(width, length := item["input_ids"].shape[1])
+        if portion and (len(portion) == _PROMPTS_AT_ONCE or len(portion) * width >= _PADDED_TOKENS_AT_ONCE):
+            yield portion
+            portion, width = [], length
+        portion.append(item)
+    if portion:
+        yield portion
 
 
 def _prompt(item: Any) -> Tensor | None:

@@ -1,6 +1,7 @@
 """How each family can be decoded."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,7 @@ STEPPED = {
     *("cohere", "gemma", "gpt2", "gpt_neox", "gptj", "granite", "ministral", "olmo2", "opt", "phi", "smollm3"),
     *("stablelm", "starcoder2"),
 }
+
+
+def is_causal(config: Any) -> bool:
+    return getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
