@@ -19,18 +19,18 @@ _LONG = ["context-16000", "prefill-8192"]
 _BATCHES = ["batch-1", "batch-2", "batch-8", "batch-32"]
 # By shape and contender. After a slash, a second process for them, which finds the first one's kernels on disk.
 GRID = {
-    "8b dsplugin": [*_BATCHES, "sampling-1", "sampling-1-0", "sampling-32", "stops", "beams-4", *_LONG,
-                    "pipeline-256", "predict-64", "lookup", "assistant"],
+    "8b dsplugin": [*_BATCHES, "sampling-1", "sampling-32", *_LONG, "pipeline-256", "lookup",
+                    "assistant"],
     "8b dsplugin/again": ["first"],
-    "8b dsplugin-int8": [*_BATCHES, "pipeline-256", "lookup"],
+    "8b dsplugin-int8": [*_BATCHES, "pipeline-256"],
     "8b dsplugin-nf4": ["batch-1", "batch-32"],
-    "8b transformers": ["batch-1", "batch-32", "beams-4", *_LONG, "pipeline-256", "predict-64"],
+    "8b transformers": ["batch-1", "batch-32", *_LONG, "pipeline-256"],
     "8b transformers/paged": ["paged-256"],
     "8b transformers-compiled": ["batch-1"],
     "8b bitsandbytes-int8": ["batch-1"],
     "8b bitsandbytes-nf4": ["batch-1", "batch-32"],
-    "1b dsplugin": [*_BATCHES, "sampling-1", "sampling-1-0", "stops", "lookup"],
-    "1b transformers": ["batch-1"],
+    "1b dsplugin": [*_BATCHES, "sampling-1", "sampling-1-0", "stops", "lookup", "beams-4"],
+    "1b transformers": ["batch-1", "beams-4"],
     "70b-quarter dsplugin-int8": ["batch-1", "batch-8"],
     **{
         f"{shape} {name}": ["batch-1", *["predict-64"] * ("t5" in shape)]

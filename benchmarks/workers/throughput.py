@@ -48,14 +48,17 @@ def run(
 
 @torch.no_grad()
 def _randomize(model: PreTrainedModel) -> None:
-    """A checkpoint of holes reads as zeros, on which a GPU runs faster than on real weights."""
+    """A checkpoint of holes reads as zeros, on which a GPU runs faster than on real weights.
+
+    The values are small beside the embedding: otherwise 80 random layers amplify rounding until the check fails.
+    """
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.dtype == torch.int8:
             tensor.random_(-127, 128)
         elif name.endswith("SCB"):
-            tensor.fill_(0.04)
+            tensor.fill_(0.01)
         elif name.endswith("weight"):
-            tensor.normal_(float("norm" in name), 0.02)
+            tensor.normal_(float("norm" in name), 1.0 if "embed" in name else 0.02)
 
 
 def _share(model: PreTrainedModel) -> int:
