@@ -22,7 +22,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.main, self.pull_requests, self.posts, self.read_only = files, [], [], False
+        self.main, self.pull_requests, self.posts = files, [], []
+        self.read_only = self.hangs_up = False
 
     def files_at(self, revision):
         trees = {f"refs/pr/{number}": request["files"] for number, request in enumerate(self.pull_requests, 1)}
@@ -33,7 +34,9 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        if path == f"/api/models/{REPOSITORY}":
+        if hub.hangs_up and path.startswith("/api/"):
+            self.close_connection = True
+        elif path == f"/api/models/{REPOSITORY}":
             self.reply({"id": REPOSITORY, "sha": commit_of(hub.main)})
         elif path == f"/api/models/{REPOSITORY}/discussions":
             common = {"status": "open", "isPullRequest": True, "createdAt": "2027-01-01T00:00:00.000Z"}

@@ -152,6 +152,8 @@ def test_refusals(hub, folder):
     assert "needs a Hub repository" in refusal("card", folder, "--push")
     assert "Give --gpu-memory too" in refusal("card", folder, "--nodes", 2)
     assert "Describe the hardware" in refusal("card", folder, "--tp-size", 3)
+    hub.hangs_up = True  # once the config has been read
+    assert "The Hub can't be reached" in refusal("card", REPOSITORY)
 
 
 @pytest.mark.parametrize(

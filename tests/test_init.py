@@ -208,6 +208,7 @@ def test_every_key_is_accounted_for(tmp_path):
         ('{"mp_size": 2, "MP_size": 2}', "appears twice"),
         ('{"mp_size": 2', "not valid JSON"),
         ('{"mp_size": 2 /* ', "not valid JSON"),
+        ('{"mp_size": 1e999}', "not valid JSON"),
         ("[1]", "is a JSON object"),
         pytest.param("[" * 10**5, "not valid JSON", id="deep"),
         pytest.param(" " * (11 << 20), "the limit is 10 MiB", id="large"),

@@ -3,6 +3,7 @@
 import sys
 
 import typer
+from huggingface_hub.errors import HTTPError
 
 from hf_dsplugin.cli import card, doctor, generate, init, plan, profile
 from hf_dsplugin.errors import DSPluginError
@@ -19,3 +20,5 @@ def main() -> None:
         app()
     except (DSPluginError, OSError, ValueError) as error:  # the last two: Transformers, on a wrong name or setting
         sys.exit(f"Error: {error}")
+    except HTTPError as error:  # one with an answer from the Hub is an OSError
+        sys.exit(f"Error: The Hub can't be reached: {error}")

@@ -87,7 +87,9 @@ def _show(report: dict[str, Any]) -> None:
     if not report["weights_fit"]:
         console.print(f"The weights don't fit. {report['advice']}", style="red")
     elif report["longest_context"] is None:
-        console.print("The weights fit. What a call of this model needs besides is not known, and not counted on.")
+        console.print(
+            "The weights fit. This model's KV cache and workspace are not known, so the context is not counted."
+        )
     else:
         verdict = "Fits" if report["context_fits"] else "The weights fit, but this context does not"
         console.print(f"{verdict}. Longest context at this batch size: {report['longest_context']:,} tokens.")

@@ -174,8 +174,7 @@ def main() -> None:
     def report(**changes: Any) -> None:
         state.update(changes)
         signal.alarm(order["lifetime"])  # ends an orphan even if it hangs with the interpreter's lock
-        with open(order["progress"], "a") as file:
-            file.write(json.dumps(state) + "\n")
+        os.write(order["progress"], f"{json.dumps(state)}\n".encode())
 
     def end_with_parent() -> None:
         os.read(0, 1)

@@ -60,24 +60,27 @@ class Outcome:
 
 
 class _Child:
-    def __init__(self, seat: Seat, route: Route, order: dict[str, Any], folder: Path) -> None:
-        self._rank, self._progress, self._log = seat.rank, folder / f"{seat.rank}.jsonl", folder / f"{seat.rank}.log"
-        self._progress.write_text(json.dumps({"number": 0, "step": "starting"}) + "\n")
-        order = order | {"rank": seat.rank, "device": seat.device, "progress": str(self._progress)}
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _CHILD, Path(__file__).parents[1], json.dumps(order)],
-                env={**os.environ, **seat.environment, **route.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-            )
+    def __init__(self, seat: Seat, route: Route, order: dict[str, Any], cleanup: contextlib.ExitStack) -> None:
+        self._rank = seat.rank
+        # Files without names, so that a job which is killed leaves nothing behind.
+        self._progress, self._log = (cleanup.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(2))  # noqa: SIM115
+        os.write(self._progress, b'{"number": 0, "step": "starting"}\n')
+        order = order | {"rank": seat.rank, "device": seat.device, "progress": self._progress}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _CHILD, Path(__file__).parents[1], json.dumps(order)],
+            env={**os.environ, **seat.environment, **route.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[self._progress],
+        )
+        cleanup.callback(self._end)
 
     def state(self) -> dict[str, Any]:
         status = self._process.poll()
-        state = json.loads(self._progress.read_text().split("\n")[-2]) | {"rank": self._rank}
+        state = json.loads(_text(self._progress).split("\n")[-2]) | {"rank": self._rank}
         if status is not None and "failure" not in state:
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            last_words = _text(self._log).strip().rpartition("\n")[2]
             how = signal.strsignal(-status) if status < 0 else f"status {status}: {last_words}"
             state |= {"failure": "crash", "detail": how}
         if "detail" in state:  # the first line names the error, and with NCCL the last one gives its cause
@@ -86,10 +89,14 @@ class _Child:
             state["detail"] = " ".join([first, *cause])[:_DETAIL_CHARACTERS].rstrip(".: ")
         return state
 
-    def end(self) -> None:
+    def _end(self) -> None:
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver, it can't even be killed
             self._process.communicate(timeout=10)
+
+
+def _text(descriptor: int) -> str:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
 
 def try_route(route: Route, party: Party, timed: bool = False) -> Outcome:
@@ -103,12 +110,8 @@ def try_route(route: Route, party: Party, timed: bool = False) -> Outcome:
         "timed": timed,
         "lifetime": int(2 * max(DEADLINES.values())),
     }
-    with tempfile.TemporaryDirectory(prefix="hf_dsplugin-") as folder, contextlib.ExitStack() as stack:
-        children = []
-        for seat in party.seats:
-            children.append(_Child(seat, route, order, Path(folder)))
-            stack.callback(children[-1].end)
-        return _watch(route, children, party.share)
+    with contextlib.ExitStack() as cleanup:
+        return _watch(route, [_Child(seat, route, order, cleanup) for seat in party.seats], party.share)
 
 
 def _watch(route: Route, children: Sequence[_Child], share: Callable[[Any], list[Any]]) -> Outcome:

@@ -61,7 +61,7 @@ def translate(path: Path) -> Translation:
         if not isinstance(document, dict):
             raise SettingError("A DeepSpeed config is a JSON object.")
         return _Translator(dict(_flatten(document))).result
-    except (hjson.HjsonDecodeError, IndexError, RecursionError) as error:
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise SettingError(f"{path} is not valid JSON: {error}.") from None
     except SettingError as error:
         raise SettingError(f"{path}: {error}") from None
