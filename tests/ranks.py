@@ -18,7 +18,7 @@ from tests.models import ON_GPU
 DEADLINE = 240 if ON_GPU else 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.models", "pytest"])
+_context.set_forkserver_preload(["tests.models", "transformers.trainer_seq2seq", "pytest"])
 _pools = {}
 
 
