@@ -94,10 +94,8 @@ class World:
             return
         if self.size > 1:
             with self.channel.call(timeout):
-                wanted, kinds = zip(
-                    *self.channel.share([preflight.is_wanted(self.gpus), self.device.type]), strict=True
-                )
-                if any(wanted) and len(set(kinds)) == 1:  # a load refuses ranks on different kinds of device
+                is_wanted = any(self.channel.share(preflight.is_wanted(self.gpus)))
+                if is_wanted and len(set(self.channel.share(self.device.type))) == 1:  # a load refuses mixed devices
                     self.route = preflight.choose_route(self.party(), self.nodes)
         if self._owns_process_group:  # for the user's own `dist.barrier()`; we run nothing on it
             backend = "cpu:gloo,cuda:nccl" if self.route.can_capture else "gloo"
