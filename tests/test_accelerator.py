@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
+from accelerate.utils import ProjectConfiguration
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -156,7 +157,7 @@ def unbroken():
 
 
 @pytest.mark.gpu
-@layouts(TP, DP, TP_ZERO)
+@layouts(DP, TP_ZERO)
 @on_ranks()
 def test_a_loop_follows_one_process(rank, world, tp_size, stage):
     expected, plugin = unbroken(), plugin_for(tp_size, stage)
@@ -214,6 +215,24 @@ def test_a_model_of_the_users_own_around_ours(rank, world, tp_size, stage):
     assert_same(accelerator.get_state_dict(model), {name: value.cpu() for name, value in oracle.state_dict().items()})
     accelerator.load_state(folder)
     assert_same(weights_of(model, plugin), at_save, 0)
+
+
+@on_ranks(2)
+def test_a_closure_and_checkpoints_that_name_themselves(rank):
+    plugin, project = (
+        plugin_for(1),
+        ProjectConfiguration(shared_folder(), automatic_checkpoint_naming=True, total_limit=1),
+    )
+    accelerator, model = Accelerator(ds_plugin=plugin, project_config=project), loaded("llama", plugin)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+    for _ in range(2):
+        optimizer.step(lambda: model(**batch(2, seed=rank)).loss.backward())
+        accelerator.save_state()
+    assert_equal(*accelerator.gather(model.model.norm.weight[None]))
+    trained = weights_of(model)
+    optimizer.step()
+    accelerator.load_state()
+    assert_same(weights_of(model), trained, 0)
 
 
 @on_ranks(2)

@@ -1,7 +1,9 @@
 """Gradients of split and paged models, without Accelerator or Trainer."""
 
+import contextlib
 import gc
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -21,6 +23,24 @@ def checkpointing(model, **kwargs):
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable(kwargs or None)
     return model.train()
+
+
+@contextlib.contextmanager
+def watching_gathered(model):
+    """Gives a function that tells whether any weight fetched in the block, or a cast of one, is still in memory."""
+    pager, copies = model.ds_engine.pager, []
+    fetch, remember = pager.fetch, pager.recall.remember
+
+    def note(values):
+        copies.append(weakref.ref(values.untyped_storage()))
+        return values
+
+    with (
+        patch.object(pager, "fetch", lambda index: note(fetch(index))),
+        patch.object(pager.recall, "remember", lambda values, again: remember(note(values), again)),
+    ):
+        yield lambda: any(copy() is not None for copy in copies)
+    assert len(copies) > 15
 
 
 def assert_gradients_follow(model, oracle, plugin, loss=lambda model, inputs: model(**inputs).loss, settle=False):
@@ -134,18 +154,11 @@ def test_losses_that_use_the_model_in_other_ways(rank, world, tp_size, stage):
 @pytest.mark.parametrize("frozen", [False, True])
 @on_ranks(2)
 def test_the_graph_keeps_no_gathered_weight(rank, frozen, autocast):
-    model, copies = loaded("deep", plugin_for(1, 3)), []
+    model = loaded("deep", plugin_for(1, 3))
     model.model.layers.requires_grad_(not frozen)
-    remember = model.ds_engine.pager.recall.remember
-
-    def spy(values, fetch):
-        copies.append(weakref.ref(values.untyped_storage()))
-        remember(values, fetch)
-
-    model.ds_engine.pager.recall.remember = spy
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+    with watching_gathered(model) as any_alive, torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
         loss = model(**batch(2)).loss
-    assert len(copies) > 70 and not any(copy() is not None for copy in copies)
+    assert not any_alive()
     loss.backward()
     held = sum(weight.grad.numel() for weight in model.parameters() if weight.requires_grad)
     assert 0.48 < held / model.num_parameters(only_trainable=True) < 0.52

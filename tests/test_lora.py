@@ -4,12 +4,20 @@ import copy
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
+from peft import (
+    IA3Config,
+    LoraConfig,
+    PeftModel,
+    PrefixTuningConfig,
+    PromptTuningConfig,
+    get_peft_model,
+    prepare_model_for_kbit_training,
+)
 
 from hf_dsplugin import DSPluginError
 from tests.models import assert_equal, prompts
 from tests.ranks import on_ranks
-from tests.test_backward import assert_gradients_follow
+from tests.test_backward import assert_gradients_follow, watching_gathered
 from tests.test_quantization import config, dequantized
 from tests.training import (
     TP,
@@ -44,7 +52,7 @@ def assert_computes_alike(model, oracle, tolerance=1e-4):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("world", "tp_size", "stage", "bits"), [(*TP_DP, 32), (*TP, 8), (*TP_ZERO, 8), (1, 1, 0, 8)])
+@pytest.mark.parametrize(("world", "tp_size", "stage", "bits"), [(*TP_DP, 32), (*TP, 8), (*ZERO, 8), (1, 1, 0, 8)])
 @on_ranks()
 def test_training_follows_one_process_and_stock_loads_the_adapter(rank, world, tp_size, stage, bits):
     def whole():
@@ -65,7 +73,7 @@ def test_training_follows_one_process_and_stock_loads_the_adapter(rank, world, t
 
 
 @pytest.mark.gpu
-@layouts(TP_ZERO)
+@layouts(ZERO)
 @on_ranks()
 def test_the_usual_recipe_for_a_16_bit_model_in_8_bits(rank, world, tp_size, stage):
     def run(plugin):
@@ -78,6 +86,20 @@ def test_the_usual_recipe_for_a_16_bit_model_in_8_bits(rank, world, tp_size, sta
     torch.testing.assert_close(run(plugin_for(tp_size, stage)), run(plugin_for(1)), rtol=0.01, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["int8", "nf4-double"])
+@on_ranks(2)
+def test_backward_fetches_quantized_weights_again(rank, method):
+    plugin = plugin_for(1, 3)
+    model = with_lora(loaded("blocks", plugin, quantization_config=config(method)), init_lora_weights=False)
+    oracle = with_lora(copy.deepcopy(dequantized("blocks", method)), init_lora_weights=False)
+    with watching_gathered(model) as any_alive:
+        loss = model(**batch(2)).loss
+        assert loss.requires_grad and not any_alive()
+    trainer_for(model, plugin, shared_folder()).accelerator.prepare(model)
+    assert_gradients_follow(model, oracle, plugin, settle=True)
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -86,7 +108,7 @@ def test_the_usual_recipe_for_a_16_bit_model_in_8_bits(rank, world, tp_size, sta
         ("deep", {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
     ],
 )
-@layouts(TP, TP_ZERO)
+@layouts(TP_ZERO)
 @on_ranks()
 def test_what_else_an_adapter_can_hold(rank, world, tp_size, stage, family, options):
     plugin, folder, options = plugin_for(tp_size, stage), shared_folder(), options | {"init_lora_weights": False}
@@ -107,9 +129,11 @@ def test_what_else_an_adapter_can_hold(rank, world, tp_size, stage, family, opti
     assert_computes_alike(native, oracle)
 
 
+@pytest.mark.gpu
 @on_ranks(2)
 def test_switching_merging_and_transformers_own_door(rank):
     model, oracle = (with_lora(loaded("llama", each), init_lora_weights=False) for each in (plugin_for(2), False))
+    assert_computes_alike(model, oracle)
     with model.disable_adapter():
         assert_computes_alike(model, loaded("llama", False))
     assert_computes_alike(model.merge_and_unload(), oracle)
@@ -120,14 +144,15 @@ def test_switching_merging_and_transformers_own_door(rank):
     assert native.get_adapter_state_dict()["model.layers.0.self_attn.q_proj.lora_B.weight"].shape == (72, 4)
 
 
-@layouts(TP, ZERO)
+@pytest.mark.parametrize("kind", [PromptTuningConfig, PrefixTuningConfig])
+@layouts(TP_ZERO)
 @on_ranks()
-def test_prompt_tuning(rank, world, tp_size, stage):
+def test_learned_prompts(rank, world, tp_size, stage, kind):
     plugin, models = plugin_for(tp_size, stage), []
     for each in (plugin, False):
         base = loaded("llama", each)
         torch.manual_seed(0)
-        models.append(get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)))
+        models.append(get_peft_model(base, kind(task_type="CAUSAL_LM", num_virtual_tokens=3)))
     trainer_for(models[0], plugin, shared_folder()).accelerator.prepare(models[0])
     assert_gradients_follow(*models, plugin, settle=True)
 

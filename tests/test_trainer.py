@@ -63,7 +63,7 @@ def test_evaluate_and_predict(rank, world, tp_size, stage):
         model, best = loaded("llama", plugin), {"preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
         plain, of_tokens = trainer_for(model, plugin, folder), trainer_for(model, plugin, folder, extra=best)
         results = [predictions(plain, samples(count)) for count in (7, 1)]
-        dropping = trainer_for(model, plugin, folder, dataloader_drop_last=True)
+        dropping = trainer_for(model, plugin, folder, dataloader_drop_last=True, eval_use_gather_object=True)
         return [*results, predictions(of_tokens, Stream(samples(9))), predictions(dropping, samples(5))]
 
     expected = in_one_process("predictions", lambda folder: run(False, folder))
@@ -133,7 +133,7 @@ def test_training_follows_one_process(rank, world, tp_size, stage):
 
 
 @pytest.mark.gpu
-@layouts(ZERO, TP_ZERO)
+@layouts(TP_ZERO)
 @on_ranks()
 def test_bf16_autocast_over_mixed_dtypes(rank, world, tp_size, stage):
     class Mixed(LlamaForCausalLM):

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_dsplugin.integrations.patching import replace_in_place
 from hf_dsplugin.training import optimizers
-from hf_dsplugin.training.averaging import is_any_due, settle_gradients
+from hf_dsplugin.training.averaging import is_any_replicated, settle_gradients
 from hf_dsplugin.training.norms import total_norm
 from hf_dsplugin.training.placement import Placements, sharded_engines
 
@@ -19,7 +19,7 @@ def _listed(tensors: Any) -> list[Tensor]:
 
 
 def _clip(stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_any_due():
+    if is_any_replicated():
         settle_gradients(parameters := _listed(parameters))
     return stock(parameters, *args, **kwargs)
 
@@ -39,9 +39,22 @@ def _total_norm(
     return stock(tensors, norm_type, error_if_nonfinite, foreach)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    def settle() -> None:
+        settle_gradients(parameter for group in optimizer.param_groups for parameter in group["params"])
+
     optimizers.check(optimizer)
-    settle_gradients(parameter for group in optimizer.param_groups for parameter in group["params"])
+    settle()
+    closure = args[1] if len(args) == 2 else kwargs.get("closure")
+    if not (callable(closure) and is_any_replicated()):
+        return None
+
+    def settling_closure() -> Any:
+        loss = closure()
+        settle()
+        return loss
+
+    return args[:1], kwargs | {"closure": settling_closure}
 
 
 _utils: Any = torch.nn.utils

@@ -139,12 +139,12 @@ class _Evaluating:
         accelerator, gather, pad = self.accelerator, self.gather_function, self.accelerator.pad_across_processes
 
         def gather_real(data: Any) -> Any:
-            data = pad(data, dim=1, pad_index=-100) if holds_only_tensors(data) else data
-            if getattr(dataloader, "is_filler", False):
-                data = (
-                    recursively_apply(lambda rows: torch.atleast_1d(rows)[:0], data) if holds_only_tensors(data) else []
-                )
-            return gather(data)
+            is_filler = getattr(dataloader, "is_filler", False)
+            if not holds_only_tensors(data):
+                return gather([] if is_filler else data)
+            data = pad(data, dim=1, pad_index=-100)
+            data = recursively_apply(lambda rows: torch.atleast_1d(rows)[:0], data) if is_filler else data
+            return getattr(gather, "func", gather)(data)  # as tensors, even with `eval_use_gather_object`
 
         self.gather_function = gather_real  # stock sets it back
         with (

@@ -95,13 +95,11 @@ class FourBitLinear(nn.Module):
         return self.affine(x, self.bias)
 
     def affine(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        from bitsandbytes import matmul_4bit
-
         columns, dtype = self.whole.span(1), self.format.compute_dtype
         overhang = (columns.start % BLOCK, -columns.stop % BLOCK) if self.whole.is_split else ()
         inputs = (F.pad(x, overhang) if any(overhang) else x).to(dtype)
         bias = None if bias is None else bias.to(dtype)
-        return matmul_4bit(inputs, self.weight.view(-1, 1), self._state(dtype), bias=bias).to(x.dtype)
+        return _Product.apply(inputs, bias, self).to(x.dtype)
 
     def _state(self, dtype: torch.dtype) -> Any:
         from bitsandbytes.functional import QuantState
@@ -135,3 +133,22 @@ class FourBitLinear(nn.Module):
             destination[f"{prefix}weight.{key}"] = F.pad(value, (0, -len(value) % 512), value=32) if is_json else value
         if self.bias is not None:
             destination[f"{prefix}bias"] = self.bias if keep_vars else self.bias.detach()
+
+
+class _Product(torch.autograd.Function):
+    """Backward reads the weight from its layer again. bitsandbytes would keep it, and a paged one with its block."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: FourBitLinear) -> Tensor:
+        from bitsandbytes import matmul_4bit
+
+        ctx.layer = layer
+        return matmul_4bit(x, layer.weight.view(-1, 1), layer._state(x.dtype), bias=bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        from bitsandbytes.functional import dequantize_4bit
+
+        (gradient,), layer = gradients, ctx.layer
+        values = dequantize_4bit(layer.weight.view(-1, 1), layer._state(gradient.dtype))
+        return gradient @ values, gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None

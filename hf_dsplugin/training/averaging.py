@@ -108,8 +108,8 @@ def averager_of(model: nn.Module) -> Averager | None:
     return _averagers.get(getattr(model, "_orig_mod", model))
 
 
-def is_any_due() -> bool:
-    return any(averager.is_due for averager in _averagers.values())
+def is_any_replicated() -> bool:
+    return bool(_averagers)
 
 
 def settle_gradients(parameters: Iterable[Tensor]) -> None:
