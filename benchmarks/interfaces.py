@@ -43,7 +43,12 @@ def training_suite(options: argparse.Namespace) -> None:
     arguments |= {"tokens": options.prompt_tokens, "dtype": options.dtype}
 
     def row(name: str) -> Figures:
-        settings = {"deadline": options.deadline, "ranks": 2, "env": environment(options)}
+        settings = {
+            "deadline": options.deadline,
+            "ranks": 2 // options.nodes,
+            "nodes": options.nodes,
+            "env": environment(options),
+        }
         figures = launch("trained", arguments | {"name": name}, **settings)
         return {"contender": name, **figures[0], "peak MB": max(rank.get("peak MB", 0) for rank in figures)}
 
@@ -66,6 +71,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="float32", help="of its weights")
     parser.add_argument("--rows", type=int, default=2, help="in each rank's batch")
     parser.add_argument("--steps", type=int, default=5, help="timed training steps")
+    parser.add_argument("--nodes", type=int, choices=[1, 2], default=1, help="2: both train over gloo, on one host")
     contenders = ["dsplugin", "fsdp2"]
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders, help="who trains")
     options = parser.parse_args()

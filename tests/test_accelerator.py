@@ -90,7 +90,6 @@ def test_peers_get_the_same_batch_whatever_their_seeds(rank, is_stream):
     assert seen[0] == seen[1] and seen[2] == seen[3] and sorted(map(int, seen[0] + seen[2])) == list(range(16))
 
 
-@pytest.mark.gpu
 @on_ranks(4)
 def test_collectives_go_by_replica(rank):
     plugin = plugin_for(2)
@@ -156,7 +155,6 @@ def unbroken():
     return in_one_process("loop", lambda folder: train(False, range(20)))
 
 
-@pytest.mark.gpu
 @layouts(DP, TP_ZERO)
 @on_ranks()
 def test_a_loop_follows_one_process(rank, world, tp_size, stage):

@@ -15,6 +15,7 @@ from hf_dsplugin.zero3.pager import Pager
 from tests.callables import Boom
 from tests.models import DEVICE, assert_equal, build, prompts, save, saved
 from tests.ranks import on_ranks
+from tests.sweep import tiny_checkpoint
 from tests.test_faults import assert_fails
 from tests.training import TP, TP_ZERO, ZERO, assert_same, batch, layouts, loaded, plugin_for, weights_of
 
@@ -54,7 +55,6 @@ def assert_gradients_follow(model, oracle, plugin, loss=lambda model, inputs: mo
     assert_same(weights_of(model, plugin, gradients=True), weights_of(oracle, gradients=True))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "one-kv-head", "qwen3", "opt", "deep"])
 @layouts(TP, (3, 1, 3), (4, 4, 0), TP_ZERO)
 @on_ranks()
@@ -95,6 +95,21 @@ def test_other_families(rank, world, tp_size, stage, family, auto_class):
     path = saved(f"any-{family}", lambda folder: save(build(family, auto_class=auto_class), folder))
     plugin = plugin_for(tp_size, stage)
     assert_gradients_follow(loaded(path, plugin, auto_class), loaded(path, False, auto_class), plugin)
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gpt_oss", "gpt_bigcode", "bloom", "deepseek_v3", "codegen"])
+@on_ranks(3)
+def test_other_ways_to_split(rank, family):
+    """A norm over all heads, biased experts, fused weights with a repeated section, and layers that gather."""
+    plugin, path = plugin_for(3), tiny_checkpoint("causal", family)
+    assert_gradients_follow(loaded(path, plugin), loaded(path, False), plugin)
+
+
+@on_ranks(1)
+def test_weights_that_are_used_where_they_rest(rank):
+    """On a CPU nothing is copied, and the first gradient moves the shares of a huge matrix."""
+    plugin = plugin_for(1, offload="cpu")
+    assert_gradients_follow(loaded("deep", plugin), loaded("deep", False), plugin)
 
 
 @on_ranks(2)
@@ -198,8 +213,7 @@ def test_dropout_agrees_within_a_group_and_when_layers_run_again(rank):
         model.train(rank == 0)(**batch(2))
 
 
-@pytest.mark.gpu
-@layouts(TP, TP_ZERO)
+@layouts(TP, TP_ZERO, gpu=TP)
 @on_ranks()
 def test_a_fault_in_backward_ends_it_on_every_rank(rank, world, tp_size, stage):
     plugin = plugin_for(tp_size, stage)

@@ -51,8 +51,10 @@ def assert_computes_alike(model, oracle, tolerance=1e-4):
     assert_equal(*(each.generate(**prompts(5, 3), max_new_tokens=5) for each in (model, oracle)))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("world", "tp_size", "stage", "bits"), [(*TP_DP, 32), (*TP, 8), (*ZERO, 8), (1, 1, 0, 8)])
+@pytest.mark.parametrize(
+    ("world", "tp_size", "stage", "bits"),
+    [(*TP_DP, 32), pytest.param(*TP, 8, marks=pytest.mark.gpu), (*ZERO, 8), (1, 1, 0, 8)],
+)
 @on_ranks()
 def test_training_follows_one_process_and_stock_loads_the_adapter(rank, world, tp_size, stage, bits):
     def whole():
@@ -72,7 +74,6 @@ def test_training_follows_one_process_and_stock_loads_the_adapter(rank, world, t
     assert_computes_alike(trainer.model, PeftModel.from_pretrained(whole(), folder), 2e-3)
 
 
-@pytest.mark.gpu
 @layouts(ZERO)
 @on_ranks()
 def test_the_usual_recipe_for_a_16_bit_model_in_8_bits(rank, world, tp_size, stage):

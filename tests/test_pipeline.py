@@ -63,8 +63,7 @@ def listener():
     return saved("listener", write)
 
 
-@pytest.mark.gpu
-@layouts(TP, ZERO, TP_ZERO)
+@layouts(TP, ZERO, TP_ZERO, gpu=TP)
 @on_ranks()
 def test_each_rank_gets_the_results_for_its_own_inputs(rank, world, tp_size, stage):
     """However many it has, and whether they come as a list, a chat or a generator."""
@@ -90,7 +89,6 @@ def test_the_model_is_never_loaded_whole(rank):
     pipe.tokenizer.save_pretrained(shared_folder() / str(rank))
 
 
-@pytest.mark.gpu
 @layouts(DP, (3, 1, 3), TP_DP, TP_ZERO)
 @on_ranks()
 def test_split_gives_every_result_once_and_in_order(rank, world, tp_size, stage):

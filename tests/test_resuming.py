@@ -66,7 +66,6 @@ def killed(tmp_path_factory):
     return folder
 
 
-@pytest.mark.gpu
 @layouts(TP, (1, 1, 0), TP_ZERO)
 @on_ranks()
 def test_a_run_killed_while_saving_resumes_on_any_number_of_ranks(rank, world, tp_size, stage, killed):

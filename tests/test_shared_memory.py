@@ -48,6 +48,9 @@ def assert_right(group, count, dtype):
     pieces = torch.stack([torch.randint(-30, 30, (count,), generator=seed).to(dtype) for seed in seeds])
     assert_equal(group.all_gather(pieces[group.rank]), pieces)
     assert_equal(group.all_reduce(pieces[group.rank].clone()), pieces.sum(0, dtype=dtype))
+    stacked = pieces[group.rank] + torch.arange(group.size, dtype=dtype)[:, None]
+    total = pieces.sum(0, dtype=dtype) + group.size * group.rank
+    assert_equal(group.reduce_scatter(torch.empty(count, dtype=dtype), stacked), total)
 
 
 def mappings(pid="self"):

@@ -55,8 +55,7 @@ def predictions(trainer, data, **kwargs):
     return output.predictions, output.label_ids, np.array([output.metrics["test_loss"], loss])
 
 
-@pytest.mark.gpu
-@layouts(TP, (3, 1, 3), TP_DP)
+@layouts(TP, (3, 1, 3), TP_DP, gpu=TP)
 @on_ranks()
 def test_evaluate_and_predict(rank, world, tp_size, stage):
     def run(plugin, folder):
@@ -124,15 +123,13 @@ def trained(plugin, folder):
     return result | {"tokens": generating.tokens}
 
 
-@pytest.mark.gpu
-@layouts(TP, DP, ZERO, TP_DP, TP_ZERO)
+@layouts(TP, DP, ZERO, TP_DP, TP_ZERO, gpu=ZERO)
 @on_ranks()
 def test_training_follows_one_process(rank, world, tp_size, stage):
     expected = in_one_process("trained", lambda folder: trained(False, folder))
     assert_same(trained(plugin_for(tp_size, stage), shared_folder()), expected)
 
 
-@pytest.mark.gpu
 @layouts(TP_ZERO)
 @on_ranks()
 def test_bf16_autocast_over_mixed_dtypes(rank, world, tp_size, stage):
@@ -260,6 +257,7 @@ def test_what_is_refused(rank):
         ({"extra": {"optimizers": (torch.optim.Adafactor(model.parameters()), None)}}, "Adafactor"),
         ({"auto_find_batch_size": True}, "auto_find_batch_size"),
         ({"save_on_each_node": True}, "save_on_each_node"),
+        ({"ddp_static_graph": True}, "static_graph"),
         ({"use_liger_kernel": True}, "use_liger_kernel"),
         ({"torch_compile": True}, "torch_compile"),
     ]:

@@ -22,9 +22,11 @@ from tests.models import DEVICE, ON_GPU, PAD, VOCABULARY, checkpoint, saved
 TP, DP, ZERO, TP_DP, TP_ZERO = (2, 2, 0), (2, 1, 0), (2, 1, 3), (4, 2, 0), (4, 2, 3)
 
 
-def layouts(*chosen):
+def layouts(*chosen, gpu=None):
+    """`gpu` is the one that matters most on a GPU."""
     ids = [f"tp{tp_size}-{'zero' if stage else 'dp'}{world // tp_size}" for world, tp_size, stage in chosen]
-    return pytest.mark.parametrize(("world", "tp_size", "stage"), chosen, ids=ids)
+    cases = [pytest.param(*layout, marks=[pytest.mark.gpu] * (layout == gpu)) for layout in chosen]
+    return pytest.mark.parametrize(("world", "tp_size", "stage"), cases, ids=ids)
 
 
 def plugin_for(tp_size, stage=0, **settings):

@@ -6,20 +6,21 @@ from importlib import import_module
 from wrapt import register_post_import_hook
 
 # Each of our modules patches a library's as it is imported, and only a program that uses the library pays for that.
-_PATCHES = {
-    "torch": "stepping",
-    "accelerate.accelerator": "accelerator",
-    "transformers.integrations.peft": "adapters",
-    "transformers.pipelines": "pipeline",
-    "transformers.trainer": "trainer",
-    "transformers.trainer_seq2seq": "seq2seq",
-    "peft": "lora",
-}
+_PATCHES = [
+    ("torch", "stepping"),
+    ("accelerate.accelerator", "accelerator"),
+    ("accelerate.accelerator", "accelerator_collectives"),
+    ("transformers.integrations.peft", "adapters"),
+    ("transformers.pipelines", "pipeline"),
+    ("transformers.trainer", "trainer"),
+    ("transformers.trainer_seq2seq", "seq2seq"),
+    ("peft", "lora"),
+]
 
 
 def install() -> None:
     import_module(f"{__name__}.from_pretrained").install()
-    for theirs, ours in _PATCHES.items():
+    for theirs, ours in _PATCHES:
         register_post_import_hook(functools.partial(_patch, ours), theirs)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from hf_dsplugin.checkpoint.stored import list_tensors
 from hf_dsplugin.errors import CheckpointError
-from hf_dsplugin.integrations.patching import override, replaced
+from hf_dsplugin.integrations.patching import Stock, override, replaced
 from hf_dsplugin.training.checkpoints import named_tensors
 from hf_dsplugin.training.placement import Placements, is_sharded
 
@@ -42,7 +42,7 @@ _LOAD_ADAPTER = inspect.signature(PeftAdapterMixin.load_adapter)
 
 @override(PeftAdapterMixin, is_sharded)
 class _Loading:
-    def load_adapter(self: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def load_adapter(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """Stock's loader would put whole tensors in the place of slices and stand-ins, so PEFT's does that step."""
         from peft import set_peft_model_state_dict
 

@@ -14,7 +14,7 @@ from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.following import together
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
 from hf_dsplugin.generation.fingerprint import fingerprint
-from hf_dsplugin.integrations.patching import replace_in_place
+from hf_dsplugin.integrations.patching import Stock, replace_in_place
 from hf_dsplugin.training.replicas import Replicas
 
 
@@ -97,7 +97,7 @@ class Loader(DataLoaderShard):
             parcel = group.channel.exchange(b"" if group.rank else parcels.pack(batch, "A batch"))[0]
             return parcels.unpack(parcel, group.device) if group.rank else batch
 
-    def skipping(self, stock: Callable[..., Any], count: int) -> Self:
+    def skipping(self, stock: Stock, count: int) -> Self:
         return self.around(stock(self, count), **self._ds_own)
 
 
@@ -167,7 +167,7 @@ class _InRounds(Loader):
         self.iteration += 1
         self.end()
 
-    def skipping(self, stock: Callable[..., Any], count: int) -> Self:
+    def skipping(self, stock: Stock, count: int) -> Self:
         return super().skipping(stock, count * self._per_round)
 
     def _rounds(self) -> Iterator[list[Any]]:
@@ -203,7 +203,7 @@ def _count_rows(batch: Any) -> int:
         return len(next(iter(batch.values())) if hasattr(batch, "values") else batch)
 
 
-def _skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+def _skip_first_batches(stock: Stock, dataloader: Any, num_batches: int = 0) -> Any:
     return dataloader.skipping(stock, num_batches) if isinstance(dataloader, Loader) else stock(dataloader, num_batches)
 
 

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.vetting import Adapter
 from hf_dsplugin.integrations.adapters import taking_whole_tensors
-from hf_dsplugin.integrations.patching import override, replace_in_place, replaced
+from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced
 from hf_dsplugin.quantization.four_bit import FourBitLinear
 from hf_dsplugin.quantization.int8 import Int8Linear
 from hf_dsplugin.sharding.collectives import summed
@@ -37,8 +37,6 @@ from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.training.checkpoints import named_tensors, whole_value
 from hf_dsplugin.training.placement import Placement, Placements, engines_in, is_sharded, sharded_engines
 from hf_dsplugin.zero3.weights import PagedWeight
-
-Stock = Callable[..., Any]
 
 _QUANTIZED = Int8Linear | FourBitLinear
 # Any other setting reads or changes the layer's weight, or computes something else than two products.

@@ -6,6 +6,8 @@ from functools import partial, update_wrapper, wraps
 from types import FunctionType
 from typing import Any
 
+Stock = Callable[..., Any]  # what a patch stands in for
+
 
 def override(target: type, applies: Callable[[Any], object]) -> Callable[[type], type]:
     """Decorates a class of methods `(self, stock, ...)`, which stand in for `target`'s on the instances concerned.

@@ -23,13 +23,13 @@ from hf_dsplugin.integrations import lists  # noqa: F401  (it installs itself)
 from hf_dsplugin.integrations.from_pretrained import plugin_for
 from hf_dsplugin.integrations.load import loading_together
 from hf_dsplugin.integrations.matching import check_loaded_with
-from hf_dsplugin.integrations.patching import override, replace_in_place
+from hf_dsplugin.integrations.patching import Stock, override, replace_in_place
 
 # `model_kwargs` would also hand the plugin to the config and the tokenizer, which would try to save it.
 _argument: ContextVar[Any] = ContextVar("ds_plugin", default=None)
 
 
-def _pipeline(stock: Callable[..., Any], *args: Any, ds_plugin: Any = None, **kwargs: Any) -> Any:
+def _pipeline(stock: Stock, *args: Any, ds_plugin: Any = None, **kwargs: Any) -> Any:
     if "ds_plugin" in (model_kwargs := kwargs.get("model_kwargs") or {}):
         kwargs["model_kwargs"] = model_kwargs = dict(model_kwargs)
         if (inner := model_kwargs.pop("ds_plugin")) is not ds_plugin and ds_plugin is not None:
@@ -61,16 +61,14 @@ def _check_device(asked: Any, device: torch.device) -> None:
         )
 
 
-def _load_model(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     argument = _argument.get()
     return stock(*args, **kwargs) if argument is None else stock(*args, **kwargs, ds_plugin=argument)
 
 
 @override(Pipeline, lambda pipe: hasattr(pipe.model, "ds_engine"))
 class _OnRanks:
-    def __call__(
-        self: Any, stock: Callable[..., Any], inputs: Any, *args: Any, split: Any = False, **kwargs: Any
-    ) -> Any:
+    def __call__(self: Any, stock: Stock, inputs: Any, *args: Any, split: Any = False, **kwargs: Any) -> Any:
         engine = self.model.ds_engine
         if type(split) is not bool:
             raise RequestError(f"split must be True or False, not {split!r}.")

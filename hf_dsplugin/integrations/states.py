@@ -1,7 +1,7 @@
 """Models and optimizers in the checkpoints of Trainer and Accelerator. The rest of a checkpoint is stock's."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.integrations import schedules
-from hf_dsplugin.integrations.patching import replace_in_place
+from hf_dsplugin.integrations.patching import Stock, replace_in_place
 from hf_dsplugin.integrations.weights import under_model_names
 from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.replicas import Replicas
@@ -89,7 +89,7 @@ def _model_folder(folder: Any, index: int) -> Path:
 
 
 def _save_state(
-    stock: Callable[..., Any], folder: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
+    stock: Stock, folder: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (replicas := _replicas.get()) is None:
         return stock(folder, models, optimizers, schedulers, *args, **kwargs)
@@ -105,7 +105,7 @@ def _save_state(
 
 
 def _load_state(
-    stock: Callable[..., Any], folder: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
+    stock: Stock, folder: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if _replicas.get() is None:
         return stock(folder, models, optimizers, schedulers, *args, **kwargs)

@@ -1,13 +1,12 @@
 """PyTorch's clipping and optimizer steps. They would take one rank's gradients for the whole, and say nothing."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hf_dsplugin.integrations.patching import replace_in_place
+from hf_dsplugin.integrations.patching import Stock, replace_in_place
 from hf_dsplugin.training import optimizers
 from hf_dsplugin.training.averaging import is_any_replicated, settle_gradients
 from hf_dsplugin.training.norms import total_norm
@@ -18,14 +17,14 @@ def _listed(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _clip(stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def _clip(stock: Stock, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     if is_any_replicated():
         settle_gradients(parameters := _listed(parameters))
     return stock(parameters, *args, **kwargs)
 
 
 def _total_norm(
-    stock: Callable[..., Any],
+    stock: Stock,
     tensors: Any,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,

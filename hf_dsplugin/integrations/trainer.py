@@ -1,32 +1,24 @@
 """Gives `Trainer` its `ds_plugin` argument. Its Accelerator does most of the work."""
 
-import contextlib
 import inspect
-import json
-from collections.abc import Callable, Iterator
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.state import PartialState
 from accelerate.utils import recursively_apply
 from transformers import TrainingArguments, trainer_utils
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME, Trainer
+from transformers.trainer import Trainer
 
-from hf_dsplugin.errors import CheckpointError, SettingError
-from hf_dsplugin.integrations import states, trainer_options
-from hf_dsplugin.integrations.accelerator import count_every_rank, holds_only_tensors, replicas_of, trainers_plugin
+from hf_dsplugin.integrations import trainer_options
+from hf_dsplugin.integrations.accelerator import count_every_rank, replicas_of, trainers_plugin
+from hf_dsplugin.integrations.accelerator_collectives import holds_only_tensors
 from hf_dsplugin.integrations.from_pretrained import plugin_for
 from hf_dsplugin.integrations.matching import check_layout, check_loaded_with
-from hf_dsplugin.integrations.patching import override, replace_in_place, replaced
+from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced
+from hf_dsplugin.integrations.trainer_checkpoints import checkpoint_to_resume
 from hf_dsplugin.plugin import DSPlugin
-from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.placement import engines_in, sharded_engines
-
-Stock = Callable[..., Any]
-
-_PROGRESS_NAME = "ds_plugin.json"
 
 Trainer.ds_plugin = None
 
@@ -91,13 +83,7 @@ class _Training:
     def train(self: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         replicas = replicas_of(self.accelerator)
         trainer_options.check_training(self.args, self.model, replicas)
-        with replicas.in_job("Trainer.train"):
-            if resume_from_checkpoint is True:
-                resume_from_checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
-            name = Path(resume_from_checkpoint).name if resume_from_checkpoint else None
-            replicas.world.channel.agree({"the checkpoint to resume from": name})
-            if resume_from_checkpoint:
-                _check_resumable(self, Path(resume_from_checkpoint))
+        resume_from_checkpoint = checkpoint_to_resume(self, resume_from_checkpoint)
         with replicas.failing_together():
             return stock(resume_from_checkpoint, *args, **kwargs)
 
@@ -155,98 +141,6 @@ class _Evaluating:
                 return stock(dataloader, *args, **kwargs)
             finally:
                 self.gather_function = accelerator.gather_for_metrics
-
-
-@contextlib.contextmanager
-def _on_every_rank(trainer: Any, name: str) -> Iterator[bool]:
-    """Gives whether this rank writes."""
-    with (replicas := replicas_of(trainer.accelerator)).everyone(name):
-        yield replicas.world.rank == 0
-
-
-@override(Trainer, lambda trainer: trainer.ds_plugin)
-class _Saving:
-    def save_model(self: Any, stock: Stock, output_dir: Any = None, _internal_call: bool = False) -> None:
-        if not engines_in(self.model):
-            stock(output_dir, _internal_call)
-            return
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        with _on_every_rank(self, "save_model") as writes:
-            states.save_weights(self.model, folder, replicas_of(self.accelerator))
-            if writes:
-                if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-                    processor.save_pretrained(folder)
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _save_checkpoint(self: Any, stock: Stock, model: Any, trial: Any) -> None:
-        """The trainer's state is written last, and marks a checkpoint as whole."""
-        folder = Path(self._get_output_dir(trial), f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-        with _on_every_rank(self, "saving a checkpoint") as writes:
-            if writes:
-                (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
-            stock(model, trial)
-
-    def _save_optimizer_and_scheduler(self: Any, stock: Stock, output_dir: str) -> None:
-        with _on_every_rank(self, "saving the optimizer") as writes:
-            checkpoints.save_optimizer(self.optimizer, Path(output_dir, "optimizer"), writes)
-            if writes:
-                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-                progress = {"samples_per_step": self.get_total_train_batch_size(self.args)}
-                Path(output_dir, _PROGRESS_NAME).write_text(json.dumps(progress))
-
-    def _save_rng_state(self: Any, stock: Stock, output_dir: str) -> None:
-        stock(output_dir)
-        replicas_of(self.accelerator).wait("saving the random state")
-
-    def _load_from_checkpoint(self: Any, stock: Stock, resume_from_checkpoint: str, model: Any = None) -> None:
-        _load_weights(self, Path(resume_from_checkpoint), lambda: stock(resume_from_checkpoint, model))
-
-    def _load_best_model(self: Any, stock: Stock) -> None:
-        _load_weights(self, Path(self.state.best_model_checkpoint), stock)
-
-    def _load_optimizer_and_scheduler(self: Any, stock: Stock, checkpoint: str | None) -> None:
-        with _on_every_rank(self, "loading the optimizer"):
-            if checkpoint and (source := states.optimizer_source(Path(checkpoint))):
-                checkpoints.load_optimizer(self.optimizer, source)
-                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
-
-
-def _load_weights(trainer: Any, folder: Path, stock: Callable[[], None]) -> None:
-    with _on_every_rank(trainer, "loading a checkpoint"):
-        if engines_in(trainer.model):
-            states.load_weights(trainer.model, folder)
-        else:
-            stock()
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-def _last_whole_checkpoint(folder: Path) -> str:
-    """A job that was killed may have left a later one half written."""
-    named = {path.name.rpartition("-")[2]: path for path in folder.glob(f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-*")}
-    for step in sorted(filter(str.isdecimal, named), key=int, reverse=True):
-        if _read_json(named[step] / TRAINER_STATE_NAME):
-            return str(named[step])
-    raise CheckpointError(f"There is no whole checkpoint to resume from in {folder}.")
-
-
-def _check_resumable(trainer: Any, folder: Path) -> None:
-    if not _read_json(folder / TRAINER_STATE_NAME):
-        raise CheckpointError(f"{folder} is not a whole checkpoint: it lacks a readable {TRAINER_STATE_NAME}.")
-    now = trainer.get_total_train_batch_size(trainer.args)
-    before = (_read_json(folder / _PROGRESS_NAME) or {}).get("samples_per_step", now)
-    if before != now and not (trainer.args.ignore_data_skip or trainer.args.auto_find_batch_size):
-        raise SettingError(
-            f"{folder} was trained on {before} samples a step, and this run takes {now}, so it would repeat or skip "
-            "data. Change per_device_train_batch_size or gradient_accumulation_steps, or pass ignore_data_skip=True."
-        )
 
 
 Trainer.__init__ = with_plugin_argument(Trainer.__init__)

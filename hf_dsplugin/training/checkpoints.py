@@ -163,6 +163,8 @@ def load_optimizer(optimizer: optim.Optimizer, source: Path) -> None:
         saved = _read_json(source / _DESCRIPTION)
         if (version := saved.get("version")) != VERSION:
             raise CheckpointError(f"{source} is in format {version!r}, and this hf_dsplugin reads format {VERSION}.")
+        if missing := {"shapes", "param_groups", "state"} - saved.keys():
+            raise CheckpointError(f"{source / _DESCRIPTION} lacks {', '.join(sorted(missing))}.")
         stored = find_tensors(source, "state")
     else:
         saved = torch.load(source, map_location="cpu", weights_only=True, mmap=True)

@@ -14,11 +14,18 @@ class _Note(NamedTuple):
 
     fetch: Callable[[], Tensor]
     dtype: torch.dtype
-    layout: tuple[Any, ...]  # offset, shape and strides
+    start: int  # in bytes, from where the fetched tensor starts
+    shape: torch.Size
+    strides: tuple[int, ...]
 
     def view(self) -> Tensor:
         memory = self.fetch()
-        return memory.new_empty(0, dtype=self.dtype).set_(memory.untyped_storage(), *self.layout)
+        offset = (_start(memory) + self.start) // self.dtype.itemsize
+        return memory.new_empty(0, dtype=self.dtype).set_(memory.untyped_storage(), offset, self.shape, self.strides)
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 class Recall:
@@ -26,8 +33,8 @@ class Recall:
         self._fetchers = WeakIdKeyDictionary()  # by storage
 
     def remember(self, values: Tensor, fetch: Callable[[], Tensor]) -> None:
-        """`fetch` gives a tensor over a storage with the same bytes as that of `values`."""
-        self._fetchers[values.untyped_storage()] = fetch
+        """`fetch` gives `values` again, with the same bytes around them."""
+        self._fetchers[values.untyped_storage()] = fetch, _start(values)
 
     @contextlib.contextmanager
     def saving_notes(self) -> Iterator[None]:
@@ -37,8 +44,8 @@ class Recall:
 
         def pack(tensor: Tensor) -> Any:
             is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-            if is_plain and (fetch := self._fetchers.get(tensor.untyped_storage())):
-                return _Note(fetch, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+            if is_plain and (known := self._fetchers.get(tensor.untyped_storage())):
+                return _Note(known[0], tensor.dtype, _start(tensor) - known[1], tensor.shape, tensor.stride())
             return pack_other(tensor)
 
         def unpack(saved: Any) -> Tensor:
