@@ -115,6 +115,15 @@ def test_attention_weights_are_whole_and_a_cache_can_be_passed_back(rank, kind, 
     assert_close(*results)
 
 
+@on_ranks(3)
+def test_a_mask_for_each_head_and_experts_too_narrow_to_split(rank):
+    model, oracle = both("causal", "qwen2_moe", 3)
+    mask = torch.randn(1, 6, 5, 5, generator=torch.Generator().manual_seed(rank)).to(DEVICE)
+    assert_close(*(each(prompts(5)["input_ids"], attention_mask=mask).logits for each in (model, oracle)))
+    with pytest.raises(DSPluginError, match="2 parts of its narrowest MLP"):
+        both("causal", "qwen2_moe", 3, {"moe_intermediate_size": 16})
+
+
 @pytest.mark.parametrize(("kind", "model_type"), [("causal", "mpt"), ("causal", "jamba"), ("seq2seq", "bart")])
 @on_ranks(2)
 def test_padded_batches_with_beams_and_sampling(rank, kind, model_type):
@@ -261,7 +270,7 @@ def test_an_unknown_family_is_partitioned_if_it_must_be_and_never_guessed_at(ran
     oracle, warnings = stock("ctrl"), _warnings()
     with pytest.raises(DSPluginError, match=r"ctrl.*can't be split.*register_family.*zero_stage=3"):
         AutoModelForCausalLM.from_pretrained(checkpoint("ctrl"), ds_plugin=DSPlugin(2))
-    with pytest.raises(DSPluginError, match="can't be split"):  # it inherits Llama's plan
+    with pytest.raises(DSPluginError, match='like="llama"'):  # it inherits Llama's plan
         AutoModelForCausalLM.from_pretrained(saved("own", remote_code), ds_plugin=DSPlugin(2), trust_remote_code=True)
     with pytest.raises(DSPluginError, match="slow_but_exact"):
         both("causal", "bloom", 2, {"slow_but_exact": True, "pretraining_tp": 2})
@@ -283,7 +292,7 @@ def test_an_unknown_family_is_partitioned_if_it_must_be_and_never_guessed_at(ran
 def test_a_user_registers_a_family(rank):
     call = {**prompts(4, seed=rank), "max_new_tokens": 4}
     with patch.dict(families._registered):
-        hf_dsplugin.register_family("own", like="llama")
+        hf_dsplugin.register_family("own", like="gemma")  # one that we know by its plan
         path = saved("own", remote_code)
         model = AutoModelForCausalLM.from_pretrained(path, ds_plugin=DSPlugin(2), trust_remote_code=True)
         assert len(model.model.layers[0].self_attn.q_proj.weight) == (48, 24)[rank]

@@ -266,6 +266,13 @@ def with_index(change):
     return write
 
 
+def with_pytorch_file(text):
+    return lambda folder: (
+        build("llama").config.save_pretrained(folder),
+        (folder / "pytorch_model.bin").write_text(text),
+    )
+
+
 def without_shard(folder):
     shutil.copytree(checkpoint("llama"), folder, dirs_exist_ok=True)
     next(folder.glob("model-00002*")).unlink()
@@ -286,6 +293,7 @@ def test_broken_indexes_shards_and_experts_are_named_on_every_rank(rank):
         (saved("absolute", with_index(lambda text: text.replace('"model-', f'"{good}/model-'))), "outside"),
         (saved("cut-index", with_index(lambda text: text[:50])), "index"),
         (saved("other-index", with_index(lambda text: "[]")), "index"),
+        (saved("page", with_pytorch_file("error 404")), "pytorch_model.bin: it is cut"),
         (saved("no-shard", without_shard), "model-00002-of"),
         (saved("no-weights", build("llama").config.save_pretrained), "model.safetensors"),
         (edited("no-expert", without(expert), "mixtral"), f"lacks model.{expert}"),

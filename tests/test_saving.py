@@ -198,6 +198,16 @@ def test_rank_0_alone_is_told_what_to_do(rank, settings, tmp_path):
 
 
 @on_ranks(2)
+def test_state_dicts_of_a_paged_model_and_for_a_split_one(rank, tmp_path):
+    paged = load_as(checkpoint("llama"), {"tp_size": 1, "zero_stage": 3})
+    paged.save_pretrained(tmp_path, state_dict=paged.state_dict())
+    assert_same_weights(reloaded(tmp_path), stock("llama"))
+    split = load(checkpoint("llama", seed=1), 2)
+    split.load_state_dict(stock("llama").state_dict())
+    assert_generates_as_stock(split, stock("llama"), **prompts(4), max_new_tokens=3)
+
+
+@on_ranks(2)
 def test_whole_weights_are_saved_by_rank_0_alone(rank, tmp_path):
     replica, split = load(checkpoint("llama"), 1), load(checkpoint("llama"), 2)
     if rank == 0:
@@ -209,10 +219,19 @@ def test_whole_weights_are_saved_by_rank_0_alone(rank, tmp_path):
 
 @on_ranks(2)
 def test_what_would_pass_slices_off_as_whole_or_lose_the_weights_is_refused(rank, tmp_path):
-    model, on_disk = load(checkpoint("llama"), 2), load_as(checkpoint("llama"), LAYOUTS["disk"])
+    above, name = os.path.split(checkpoint("llama"))
+    model, on_disk = load(checkpoint("llama"), 2), load_as(above, LAYOUTS["disk"], subfolder=name)
     (tmp_path / "file").touch()
     for attempt, cause in [
         (model.state_dict, "state_dict"),
+        (model.lm_head.state_dict, "slice of weight"),
+        (
+            lambda: model.model.save_pretrained(tmp_path, state_dict=dict(model.model.named_parameters())),
+            "only a slice",
+        ),
+        (lambda: on_disk.save_pretrained(tmp_path, state_dict=on_disk.lm_head.state_dict()), "stand-ins"),
+        (lambda: model.save_pretrained(tmp_path, is_main_process=rank == 1), "Only rank 0 writes"),
+        (lambda: torch.save(model, tmp_path / "pickled"), "pickling"),
         (lambda: model.save_pretrained(tmp_path, state_dict=dict(model.named_parameters())), "only a slice"),
         (lambda: model.save_pretrained(tmp_path, push_to_hub=True), "push_to_hub"),
         (lambda: model.save_pretrained(tmp_path / "file"), "Can't save to"),

@@ -5,7 +5,6 @@ import json
 import math
 import mmap
 import os
-import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -31,6 +30,9 @@ DTYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
@@ -131,8 +133,10 @@ def list_tensors(files: Iterable[str]) -> dict[str, Stored]:
     for path in map(Path, files):
         try:
             found = _list_safetensors(path) if path.suffix.lower() == ".safetensors" else _list_pytorch(path)
-        except (OSError, RuntimeError, EOFError, KeyError, SafetensorError, pickle.UnpicklingError) as error:
+        except (OSError, SafetensorError) as error:
             raise CheckpointError(f"Can't read {path}: {error}") from None
+        except KeyError as error:
+            raise CheckpointError(f"Can't read {path}: it has a tensor of the unknown dtype {error}.") from None
         tensors |= {tensor.name: tensor for tensor in found}
     return tensors
 
@@ -150,9 +154,12 @@ def _list_safetensors(path: Path) -> list[Stored]:
 
 def _list_pytorch(path: Path) -> list[Stored]:
     # Only the zip format, the default since PyTorch 1.6, can be mapped. An older file is read whole.
-    state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    if not isinstance(state, Mapping):
-        raise KeyError("it holds no dict of tensors")
+    try:
+        state = dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except Exception as error:  # bytes that are no pickle can raise anything
+        reason = error.strerror if isinstance(error, OSError) else None
+        reason = reason or "it is cut, or is not a PyTorch file of plain tensors. A Git LFS pointer, perhaps?"
+        raise CheckpointError(f"Can't read {path}: {reason}") from error
     tensors = {name: value.detach() for name, value in state.items() if isinstance(value, Tensor)}
     return [Stored(name, path, value.dtype, tuple(value.shape), value.contiguous) for name, value in tensors.items()]
 

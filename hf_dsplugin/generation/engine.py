@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Engine:
     ) -> None:
         self.number, self.plan, self.group, self.timeout = number, plan, group, settings.timeout
         self.settings, self.pager = settings, pager
+        self.folders: set[Path] = set()  # that its weights were read from
         self._streams = False  # whether the open session leaves some weights where they rest
         self.fast_path = FastPath(model, plan, group, settings.fast)
         self.modules = weakref.WeakValueDictionary(model.named_modules())
@@ -81,7 +83,7 @@ class Engine:
         ):
             if request.defaults is None:
                 # The caller has been through any wrapper on the instance, and Accelerate's can't be entered twice.
-                call = partial(type(module).forward, module, *request.args, **request.kwargs)
+                call = partial(type(module).forward, module, *request.args, **self.heads.with_own_mask(request.kwargs))
             else:
                 call = partial(module.generate_in_turn, turn, request.defaults, {**request.kwargs, **request.private})
             return self.heads.around(call, [*request.args, *request.kwargs.values()])

@@ -56,6 +56,14 @@ class Heads:
                     layer.__dict__ = state
             raise
 
+    def with_own_mask(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A caller may give each head a mask of its own."""
+        mask, last = kwargs.get("attention_mask"), self._plan.attention[-1] if self._plan.attention else None
+        is_by_head = last and isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == last.heads
+        if not (last and is_by_head) or "attention_mask" in last.arguments:
+            return kwargs
+        return kwargs | {"attention_mask": self._shards(last)[1].cut(kwargs["attention_mask"], 1)}
+
     def join_attentions(self, output: Any) -> Any:
         """Collective. Those of an attention that isn't split by heads are told by their sizes, and left alone."""
         for name, weights in list(output.items()) if isinstance(output, ModelOutput) else ():

@@ -1,23 +1,23 @@
 """The inverse of loading: a model's tensors made whole again on its group's first rank, a layer at a time."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.sharding.collectives import joined
 from hf_dsplugin.sharding.plan import layer_of
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.zero3.weights import PagedWeight
 
 State = dict[str, Tensor]  # as in a `state_dict`
 
-_PIECE_BYTES = 16 << 20  # of each rank at a time: the device may have no room for a whole tensor
+_PIECE_BYTES = 64 << 20  # gathered at a time: the device may have no room for a whole tensor
 
 
 class Wholes:
@@ -85,13 +85,13 @@ def _gather(held: Tensor, shard: Shard, group: Group) -> Tensor:
     if not shard.is_split:
         return own.to("cpu", copy=isinstance(held, PagedWeight)) if keeps else _empty(own, shard)
 
-    shards = [replace(shard, rank=rank) for rank in range(group.size)]
-    sizes = [torch.Size(each.local_shape).numel() * own.itemsize for each in shards]
-    parts = torch.empty(group.size, max(sizes), dtype=torch.uint8, device="cpu" if keeps else "meta")
-    own_bytes = own.contiguous().view(-1).view(torch.uint8)
-    for start in range(0, max(sizes), _PIECE_BYTES):
-        target, piece = parts[:, start : start + _PIECE_BYTES], own_bytes[start : start + _PIECE_BYTES]
-        target.copy_(group.all_gather(F.pad(piece, (0, target.shape[1] - len(piece)))))
+    whole = torch.empty(shard.shape, dtype=own.dtype, device="cpu" if keeps else "meta")
+    across = next((dim for dim in reversed(range(own.ndim)) if dim != shard.dim), None)
+    count = math.ceil(whole.nbytes / _PIECE_BYTES)
+    pieces = (
+        [(whole, own)] if across is None else zip(whole.chunk(count, across), own.chunk(count, across), strict=True)
+    )
+    for target, piece in pieces:
+        target.copy_(joined(group, piece, shard, shard.dim))
         group.settle()
-    pieces = zip(parts, sizes, shards, strict=True)
-    return shard.join(part[:size].view(own.dtype).view(each.local_shape) for part, size, each in pieces)
+    return whole

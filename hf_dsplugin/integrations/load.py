@@ -243,6 +243,7 @@ class Load:
         if isinstance(model, GenerationMixin):
             mix_in(model, Generation)
         engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
+        engine.folders = {tensor.path.parent.resolve() for tensor in self._stored.values()}
         model.ds_engine = service_of(group).engines[engine.number] = engine
         if group.size > 1 or self._pager:
             mark_partial(model, engine)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.zero3.weights import held_bytes
 
 _in_forward = ContextVar("in_forward", default=False)
@@ -20,12 +21,37 @@ _in_forward = ContextVar("in_forward", default=False)
 def mark_partial(model: nn.Module, engine: Engine) -> None:
     if engine.pager:
         mix_in(model, _Paged)
+    for name, tensor in engine.plan.tensors.items():
+        if tensor.shard.is_split:
+            module = model.get_submodule(name.rpartition(".")[0])
+            shards = {attribute: part.shard for attribute, part in tensor.parts.items()}
+            module.register_state_dict_pre_hook(partial(_refuse_slices, shards))
+            module.register_load_state_dict_pre_hook(partial(_cut_whole_tensors, shards))
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             mix_in(module, _Partial)
             if engine.group.size > 1:
                 mix_in(module, _Sliced)
                 mix_in(module, _with_whole_attentions(type(module)))  # type: ignore[arg-type]
+
+
+def _holds_slices(module: nn.Module, shards: dict[str, Shard]) -> bool:
+    """PEFT makes whole copies of a module, which have its hooks."""
+    return any(getattr(module, attribute).shape != shard.shape for attribute, shard in shards.items())
+
+
+def _refuse_slices(shards: dict[str, Shard], module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if _holds_slices(module, shards):
+        raise UnsupportedError(
+            f"state_dict would pass this rank's slice of {prefix}{next(iter(shards))} off as the whole. "
+            "Call save_pretrained, or accelerator.get_state_dict, on every rank."
+        )
+
+
+def _cut_whole_tensors(shards: dict[str, Shard], module: nn.Module, state: Any, prefix: str, *_: Any) -> None:
+    for attribute, shard in shards.items() if _holds_slices(module, shards) else ():
+        if (given := state.get(prefix + attribute)) is not None and given.shape == shard.shape:
+            state[prefix + attribute] = shard.cut(given)
 
 
 @cache
@@ -67,8 +93,6 @@ class _Paged:
 
 
 class _Sliced:
-    state_dict = _refused("state_dict")  # it would pass slices off under the whole tensors' names
-
     def _apply(self: Any, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if (device := change(torch.empty(0, device=self.ds_engine.group.device)).device) != self.ds_engine.group.device:
             raise UnsupportedError(f"A split model can't be moved to {device}: its ranks are linked where they are.")
@@ -76,6 +100,7 @@ class _Sliced:
 
 
 class _Partial:
+    __reduce_ex__ = _refused("Copying or pickling")
     push_to_hub = _refused("push_to_hub")
     generate_batch = _refused("generate_batch")
     init_continuous_batching = _refused("init_continuous_batching")

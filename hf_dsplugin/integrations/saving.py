@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import json
-import os
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from pathlib import Path
@@ -21,6 +20,7 @@ from hf_dsplugin.errors import CheckpointError, RankError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.wholes import State, Wholes
 from hf_dsplugin.integrations.patching import replaced
+from hf_dsplugin.zero3.weights import PagedWeight
 
 WAIT_FOR_OTHERS = 15  # seconds. Many scripts save on rank 0 alone, while the others wait for it in a barrier
 
@@ -37,7 +37,8 @@ class Saving:
         del options["self"], options["kwargs"]
         if options["push_to_hub"]:
             options.setdefault("repo_id", folder.name)  # stock would name it after the draft
-        stock, engine = partial(super().save_pretrained, **options), self.ds_engine  # type: ignore[misc]
+        stock, given = partial(super().save_pretrained, **options), options["state_dict"]  # type: ignore[misc]
+        is_whole = self.ds_engine.group.size == 1 and not self.ds_engine.pager
         writes = self.should_save_on_this_rank(options["is_main_process"])
 
         def write(**stand_ins: Any) -> None:
@@ -45,11 +46,11 @@ class Saving:
                 with replacing(folder, options["variant"]) as draft, replaced(self, **stand_ins):
                     stock(draft)
 
-        if options["state_dict"] is not None or not (engine.group.size > 1 or engine.pager):
-            _refuse_slices(options["state_dict"] or {}, engine)
+        if is_whole or (given is not None and not _is_only_stand_ins(self, given)):
+            _refuse_slices(self, given or {})
             write()
             return
-        with _on_every_rank(engine):
+        with _on_every_rank(self, writes):
             if getattr(self, "_hf_peft_config_loaded", False):  # then stock saves the adapter alone
                 adapter = self.get_adapter_state_dict()
                 write(get_adapter_state_dict=lambda **_: adapter)
@@ -57,25 +58,41 @@ class Saving:
                 _save_together(self, folder if writes else None, stock, options)
 
 
-def _refuse_slices(state: State, engine: Engine) -> None:
+def _is_only_stand_ins(model: Any, state: State) -> bool:
+    """Whether this is a paged model's own `state_dict()`, which has no values and so says nothing new."""
+    if not any(isinstance(tensor, PagedWeight) for tensor in state.values()):
+        return False
+
+    def identities(tensors: State) -> dict[str, Any]:
+        return {name: id(t.places) if isinstance(t, PagedWeight) else t.shape for name, t in tensors.items()}
+
+    if model.ds_engine.group.size > 1 or identities(state) != identities(model.state_dict()):
+        raise UnsupportedError("state_dict holds stand-ins for paged weights. Leave it out, and save on every rank.")
+    return True
+
+
+def _refuse_slices(model: Any, state: State) -> None:
+    prefix = f"{getattr(model, 'ds_path', '')}.".lstrip(".")
     for name, tensor in state.items():
-        planned = engine.plan.tensors.get(name)
-        if planned and planned.shard.shape != tensor.shape == planned.shard.local_shape:
+        planned = model.ds_engine.plan.tensors.get(prefix + name)
+        if planned and planned.shard.is_split and tensor.shape == next(iter(planned.parts.values())).shard.local_shape:
             raise UnsupportedError(f"state_dict holds only a slice of {name}. Leave it out, and save on every rank.")
 
 
 @contextlib.contextmanager
-def _on_every_rank(engine: Engine) -> Iterator[None]:
-    world = join(engine.timeout)
+def _on_every_rank(model: Any, writes: bool) -> Iterator[None]:
+    engine, world = model.ds_engine, join(model.ds_engine.timeout)
     advice = "No rank holds this model whole, so call save_pretrained on every rank; only rank 0 writes"
     if world.main_runs_alone:
         raise UnsupportedError(f"{advice}. Call it outside run_on_main.")
     try:
         with world.channel.call(engine.timeout if world.rank else min(engine.timeout, WAIT_FOR_OTHERS)):
-            world.channel.agree({"the call": "save_pretrained", "the model": engine.number})
+            world.channel.agree({"the call": "save_pretrained", "the model": engine.number, "its dtype": model.dtype})
     except RankError as error:
         raise RankError(f"{advice}. If the others come later, put a barrier first. ({error})") from None
     with world.channel.call(engine.timeout, Patience.UNLIMITED):
+        if not any(world.channel.share(writes)):
+            raise UnsupportedError("Only rank 0 writes, and it was given is_main_process=False.")
         yield
 
 
@@ -86,14 +103,7 @@ def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], 
             raise UnsupportedError(
                 f"{name}=True is not supported on a split or paged model: save a folder, and upload it."
             )
-    source = model.name_or_path
-    if (
-        folder
-        and engine.settings.offload == "disk"
-        and folder.is_dir()
-        and os.path.isdir(source)
-        and folder.samefile(source)
-    ):
+    if folder and engine.settings.offload == "disk" and folder.resolve() in engine.folders:
         raise CheckpointError(f'With offload="disk" the model reads its weights from {folder}. Save it elsewhere.')
     if engine.group.dp_rank and not (engine.pager and engine.pager.gatherer.group.size > 1):
         return  # the first replica has all that it needs
@@ -110,7 +120,7 @@ def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], 
             return
         with replacing(folder, options["variant"]) as draft:
             with replaced(model, state_dict=dict):
-                stock(draft)
+                stock(draft, state_dict=None)
             _write_weights(model, wholes, draft, options)
 
 

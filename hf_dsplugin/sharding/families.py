@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from hf_dsplugin.errors import SettingError, unknown_name
 from hf_dsplugin.sharding.architectures import Architecture, Role, family_of
@@ -45,7 +47,7 @@ _BERT = _roles(query="self.query", key_value="self.key self.value", mlp_in="inte
 _BERT |= _roles(attention_out="attention.output.dense crossattention.output.dense")
 _MAMBA = _roles(gathered="in_proj mamba.out_proj mixer.out_proj conv.out_proj")
 
-# The first four are there for `like=`. In some release, each other has no plan or one that keeps its heads together.
+# In some release, most of these have no plan, or one that keeps their heads together.
 _NAMED_AS_LLAMA = """
     llama mistral qwen2 qwen3 afmoe axk1 bailing_hybrid deepseek_v3 flex_olmo flint gpt_oss granitemoe granitemoeshared
     hunyuan_v1_dense hunyuan_v1_moe kimi_linear minimax_m2 mistral4 mistral_large4 muse_spark nemotron olmo2 olmo3
@@ -94,21 +96,19 @@ def register_family(model_type: str, roles: Mapping[str, str] | None = None, *, 
     Args:
         model_type: As in the model's config.json. It may be remote code.
         roles: The end of a module's name, and its role, such as `{"attn.wq": "query"}`.
-        like: A family that we know, whose entry `roles` adds to.
+        like: A model type that we know, whose description `roles` adds to.
     """
     known = [role.name.lower() for role in Role if role is not Role.EXPERTS]  # those are told by their interface
-    if like is not None and like not in FAMILIES:
-        raise unknown_name("family", like, FAMILIES)
+    base = Architecture() if like is None else _by_model_type(like)
+    if base is None:
+        raise unknown_name("family, or one that we can't split:", str(like), CONFIG_MAPPING_NAMES.keys() - {like})
     if not (isinstance(model_type, str) and isinstance(roles or {}, Mapping) and (roles or like)):
         raise SettingError("register_family takes a model type, and a dict of roles or a family that it is `like`.")
     for role in (roles or {}).values():
         if str(role).lower() not in known:
             raise unknown_name("role", str(role), known)
-    base = FAMILIES[like] if like else Architecture()
     own = {name: Role[role.upper()] for name, role in (roles or {}).items()}
-    _registered[model_type] = replace(
-        base, roles={**(_GATED_MLP if like else {}), **base.roles, **own}, required=(*own,)
-    )
+    _registered[model_type] = replace(base, roles={**base.roles, **own}, required=(*own,))
 
 
 def registered(model: PreTrainedModel) -> Architecture | None:
@@ -119,7 +119,16 @@ def architecture_of(model: PreTrainedModel) -> Architecture | None:
     """Of one model, or of one of the models inside it. Remote code's plan is often a copy that nobody has run."""
     if (own := registered(model)) or not (family := family_of(type(model))):
         return own
-    entry, tp_plan = FAMILIES.get(family), type(model.config).base_model_tp_plan
+    return _described(type(model.config), family)
+
+
+def _by_model_type(model_type: str) -> Architecture | None:
+    config_class = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING_NAMES else None
+    return config_class and _described(config_class, family_of(config_class))
+
+
+def _described(config_class: Any, family: str) -> Architecture | None:
+    entry, tp_plan = FAMILIES.get(family), config_class.base_model_tp_plan
     if not (entry or tp_plan):
         return None
     entry = entry or Architecture()

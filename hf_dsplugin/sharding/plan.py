@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.sharding.architectures import Architecture, Role
+from hf_dsplugin.sharding.architectures import Architecture, Role, family_of
 from hf_dsplugin.sharding.shard import Shard, Spans, split_heads
 from hf_dsplugin.sharding.splitting import shards_of
 from hf_dsplugin.sharding.survey import Survey, survey
@@ -111,13 +111,16 @@ def _check_size(model: PreTrainedModel, found: Survey, tp_size: int) -> None:
     name = f"{type(model).__name__} ({model.config.model_type})"
     if tp_size > 1 and (found.refusal or not found.architecture):
         reason = found.refusal or "we don't know its layers, and register_family has not described them"
+        bases = [kind.config_class.model_type for kind in type(model).__mro__[1:] if family_of(kind)]  # type: ignore[attr-defined]
+        if base := bases[0] if bases and not family_of(type(model)) else None:
+            reason += f' (if they are its base class\'s: register_family("{model.config.model_type}", like="{base}"))'
         raise UnsupportedError(
             f"tp_size={tp_size}: {name} can't be split, as {reason}. Use tp_size=1, with zero_stage=3 if it is too big "
             'for one rank; tp_size="auto" chooses between them.'
         )
     if tp_size > found.max_tp_size:
         is_heads = any(attention.heads == found.max_tp_size for attention in found.attention.values())
-        what = "attention heads" if is_heads else "features in an MLP"
+        what = "attention heads" if is_heads else "parts of its narrowest MLP"
         raise UnsupportedError(f"tp_size={tp_size} exceeds this model's {found.max_tp_size} {what}.")
 
 

@@ -8,11 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_dsplugin.sharding.architectures import SUMMED, Role
 from hf_dsplugin.sharding.shard import Shard, Spans, scale, shift, split_features, split_heads
-from hf_dsplugin.sharding.units import Attention, expert_width, features, is_linear, is_transposed
+from hf_dsplugin.sharding.units import Attention, expert_unit, expert_width, features, is_linear, is_transposed
 
 Sections = tuple[Spans, ...]
-
-_EXPERT_UNIT = 8  # grouped matrix products need rows that start at multiples of 16 bytes
 
 
 def shards_of(
@@ -79,7 +77,7 @@ def fused_heads(heads: int, kv_heads: int, parts: int, by_group: bool) -> Sectio
 
 def _expert_sections(experts: Any, tp_size: int) -> Iterator[tuple[str, int, Sections]]:
     width, (outputs, inputs) = expert_width(experts), (2, 1) if is_transposed(experts) else (1, 2)
-    unit = _EXPERT_UNIT if width % _EXPERT_UNIT == 0 and width >= _EXPERT_UNIT * tp_size else 1
+    unit = expert_unit(experts)
     spans = scale(split_features(width // unit, tp_size), unit)
     yield "down_proj", inputs, (spans,)
     up, sections = "up_proj", (spans,)

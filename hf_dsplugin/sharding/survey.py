@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from hf_dsplugin.errors import SettingError
 from hf_dsplugin.sharding.architectures import Architecture, Role, family_of
 from hf_dsplugin.sharding.families import architecture_of, registered
-from hf_dsplugin.sharding.units import Attention, Modules, expert_width, find_units, is_linear, parent_of
+from hf_dsplugin.sharding.units import Attention, Modules, expert_unit, expert_width, find_units, is_linear, parent_of
 
 
 @dataclass
@@ -44,7 +44,7 @@ def survey(model: PreTrainedModel) -> Survey:
         for path in paths:
             if _is_stack_of_experts(module := modules[path]):
                 found.roles[path] = Role.EXPERTS
-                widths.append(expert_width(module))
+                widths.append(expert_width(module) // expert_unit(module))
     if not found.roles:
         return Survey()
     if not any(architecture.whole_vocabulary for _, architecture, _ in parts):

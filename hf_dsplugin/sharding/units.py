@@ -1,5 +1,6 @@
 """Finds and measures a model's units: each attention and MLP, from its first projections to the one that is summed."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,6 +46,11 @@ def features(linear: Any) -> tuple[int, int]:
 
 def expert_width(experts: Any) -> int:
     return int(experts.down_proj.shape[1 if is_transposed(experts) else 2])
+
+
+def expert_unit(experts: Any) -> int:
+    """Grouped matrix products need rows that start at multiples of 16 bytes."""
+    return math.gcd(expert_width(experts), 8)
 
 
 def is_transposed(experts: Any) -> bool:
