@@ -1,6 +1,9 @@
 """`Accelerator(ds_plugin=...)`: data and collectives by replica, and a loop that trains as one process does."""
 
+import os
 import random
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,9 +11,13 @@ from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
 from accelerate.utils import ProjectConfiguration
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
+from transformers import pipeline
 
 from hf_dsplugin import DSPlugin, DSPluginError
-from tests.models import DEVICE, ON_GPU, assert_equal, prompts
+from hf_dsplugin.training import checkpoints
+from tests.callables import Boom
+from tests.jobs import tokenizer
+from tests.models import DEVICE, ON_GPU, assert_equal, build, prompts, save, saved
 from tests.ranks import on_ranks
 from tests.training import (
     DP,
@@ -216,10 +223,10 @@ def test_a_model_of_the_users_own_around_ours(rank, world, tp_size, stage):
 
 
 @on_ranks(2)
-def test_a_closure_and_checkpoints_that_name_themselves(rank):
+def test_a_closure_and_saves_that_are_cut_short(rank):
     plugin, project = (
         plugin_for(1),
-        ProjectConfiguration(shared_folder(), automatic_checkpoint_naming=True, total_limit=1),
+        ProjectConfiguration(shared_folder(), automatic_checkpoint_naming=True, total_limit=3),
     )
     accelerator, model = Accelerator(ds_plugin=plugin, project_config=project), loaded("llama", plugin)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
@@ -229,8 +236,29 @@ def test_a_closure_and_checkpoints_that_name_themselves(rank):
     assert_equal(*accelerator.gather(model.model.norm.weight[None]))
     trained = weights_of(model)
     optimizer.step()
+    latest = Path(project.project_dir, "checkpoints", "checkpoint_1")
+    for names_itself in (True, False):  # a save that is cut short, into a new folder and over the last state
+        project.automatic_checkpoint_naming = names_itself
+        with patch.object(checkpoints, "save_optimizer", side_effect=Boom), pytest.raises((Boom, DSPluginError)):
+            accelerator.save_state(latest)
+    project.automatic_checkpoint_naming = True
     accelerator.load_state()
     assert_same(weights_of(model), trained, 0)
+
+
+@on_ranks(2)
+def test_a_launch_file_needs_no_argument(rank):
+    launched = {"ROLE_NAME": "dsplugin:quantization=int8", "PARALLELISM_CONFIG_DP_SHARD_SIZE": "2"}
+    path = saved("chat-blocks", lambda folder: (save(build("blocks"), folder), tokenizer().save_pretrained(folder)))
+    with patch.dict(os.environ, launched, ACCELERATE_USE_PARALLELISM_CONFIG="true"):
+        forget_accelerate()
+        accelerator, pipe = Accelerator(), pipeline("text-generation", path)
+        assert accelerator.ds_plugin.zero_stage == 3 and pipe.model.is_quantized and pipe.model.ds_engine.pager
+        with accelerator.split_between_processes(["a", "b", "c"]) as texts:
+            results = accelerator.gather_for_metrics(pipe(texts, do_sample=False, max_new_tokens=2))
+        assert results == pipe(["a", "b", "c"], split=True, do_sample=False, max_new_tokens=2)
+        assert Accelerator(ds_plugin=False).ds_plugin is None
+        assert not hasattr(pipeline("text-generation", path, ds_plugin=False).model, "ds_engine")
 
 
 @on_ranks(2)
@@ -276,7 +304,7 @@ def test_what_is_refused(rank):
         (lambda: accelerator.prepare(torch.optim.AdamW(on_disk.parameters())), 'offload="disk"'),
         (lambda: accelerator.join_uneven_inputs([model]), "join_uneven_inputs"),
         (lambda: accelerator.gather_for_metrics([object()]), "can't be sent"),
-        (lambda: accelerator.load_state(shared_folder().parent), "lacks optimizer|Can't read"),
+        (lambda: accelerator.load_state(shared_folder().parent), "whole state"),
         (lambda: Accelerator(ds_plugin=DSPlugin(1)).prepare(model), "tp_size=2"),
         (lambda: Accelerator(ds_plugin=plugin, parallelism_config=ParallelismConfig()), "parallelism_config"),
         (lambda: Accelerator().prepare(model), "Accelerator.ds_plugin=plugin"),

@@ -10,6 +10,7 @@ _PATCHES = [
     ("torch", "stepping"),
     ("accelerate.accelerator", "accelerator"),
     ("accelerate.accelerator", "accelerator_collectives"),
+    ("accelerate.accelerator", "accelerator_checkpoints"),
     ("transformers.integrations.peft", "adapters"),
     ("transformers.pipelines", "pipeline"),
     ("transformers.trainer", "trainer"),

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_dsplugin.errors import SettingError, UnsupportedError
-from hf_dsplugin.integrations import schedules, states
+from hf_dsplugin.integrations import schedules
 from hf_dsplugin.integrations.from_pretrained import plugin_for
 from hf_dsplugin.integrations.loaders import prepare_loader
 from hf_dsplugin.integrations.matching import check_layout, check_loaded_with
@@ -24,7 +23,6 @@ from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.settings import launched_with_plugin
 from hf_dsplugin.training import optimizers
 from hf_dsplugin.training.averaging import averager_of, replicate
-from hf_dsplugin.training.checkpoints import placed_tensors, whole_value
 from hf_dsplugin.training.placement import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
@@ -176,34 +174,6 @@ class _Training:
         if max_norm != torch.inf:
             torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
-
-
-@override(Accelerator, lambda accelerator: accelerator.ds_plugin)
-class _Saving:
-    def save_state(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        # The hooks get the models in the place of their weights, and may take them off the list, as with stock.
-        with (
-            states.in_our_format(replicas_of(self), "save_state"),
-            replaced(self, get_state_dict=lambda model, unwrap: model),
-        ):
-            return stock(*args, **kwargs)
-
-    def load_state(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        with states.in_our_format(replicas_of(self), "load_state"):
-            return stock(*args, **kwargs)
-
-    def get_state_dict(self: Any, stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not is_sharded(model):
-            return stock(model, *args, **kwargs)
-        with replicas_of(self).everyone("get_state_dict"):
-            return {name: whole_value(placed).to("cpu", copy=True) for name, placed in placed_tensors(model).items()}
-
-    def save_model(self: Any, stock: Stock, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        if not is_sharded(model):
-            stock(model, save_directory, *args, **kwargs)
-            return
-        with (replicas := replicas_of(self)).everyone("save_model"):
-            states.save_weights(model, Path(save_directory), replicas, *args, **kwargs)
 
 
 Accelerator.__init__ = _init(Accelerator.__init__)

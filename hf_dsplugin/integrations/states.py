@@ -1,12 +1,9 @@
-"""Models and optimizers in the checkpoints of Trainer and Accelerator. The rest of a checkpoint is stock's."""
+"""A model's weights in a checkpoint of Trainer's or Accelerator's, whatever wraps it."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from accelerate import checkpointing
 from accelerate.utils import extract_model_from_parallel
 from accelerate.utils.modeling import is_peft_model
 from transformers import PreTrainedModel
@@ -14,13 +11,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
-from hf_dsplugin.integrations import schedules
-from hf_dsplugin.integrations.patching import Stock, replace_in_place
 from hf_dsplugin.integrations.weights import under_model_names
 from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.replicas import Replicas
-
-_replicas: ContextVar[Replicas | None] = ContextVar("replicas", default=None)
 
 
 def save_weights(
@@ -69,56 +62,10 @@ def optimizer_source(folder: Path, stem: str = "optimizer") -> Path | None:
     return next((path for end in ("", ".pt", ".bin") if (path := folder / f"{stem}{end}").exists()), None)
 
 
-@contextlib.contextmanager
-def in_our_format(replicas: Replicas, name: str) -> Iterator[None]:
-    """Goes around stock's `save_state` or `load_state`."""
-    token = _replicas.set(replicas)
-    try:
-        with replicas.everyone(name):
-            yield
-    finally:
-        _replicas.reset(token)
-
-
-def _numbered(stem: str, index: int) -> str:
-    return f"{stem}_{index}" if index else stem
-
-
-def _model_folder(folder: Any, index: int) -> Path:
-    return Path(folder, f"model_{index}" if index else "")
-
-
-def _save_state(
-    stock: Stock, folder: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if (replicas := _replicas.get()) is None:
-        return stock(folder, models, optimizers, schedulers, *args, **kwargs)
-    if kwargs.get("save_on_each_node"):
-        raise UnsupportedError("save_on_each_node is not supported with ds_plugin: save where every rank can read.")
-    for index, model in enumerate(models):
-        save_weights(model, _model_folder(folder, index), replicas, None, kwargs.get("safe_serialization", True))
-    for index, optimizer in enumerate(optimizers):
-        checkpoints.save_optimizer(optimizer, Path(folder, _numbered("optimizer", index)), replicas.world.rank == 0)
-    if replicas.world.rank == 0:
-        schedules.save_paces(schedulers, Path(folder))
-    return stock(folder, [], [], schedulers, *args, **kwargs)
-
-
-def _load_state(
-    stock: Stock, folder: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if _replicas.get() is None:
-        return stock(folder, models, optimizers, schedulers, *args, **kwargs)
-    for index, optimizer in enumerate(optimizers):
-        if (source := optimizer_source(Path(folder), stem := _numbered("optimizer", index))) is None:
-            raise CheckpointError(f"The checkpoint in {folder} lacks {stem}.")
-        checkpoints.load_optimizer(optimizer, source)
-    for index, model in enumerate(models):
-        load_weights(model, _model_folder(folder, index))
-    attributes = stock(folder, [], [], schedulers, *args, **kwargs)
-    schedules.load_paces(schedulers, Path(folder))
-    return attributes
-
-
-replace_in_place(checkpointing.save_accelerator_state, _save_state)
-replace_in_place(checkpointing.load_accelerator_state, _load_state)
+def last_whole(folder: Path, prefix: str, is_whole: Callable[[Path], object]) -> str:
+    """A job that was killed may have left a later checkpoint half written."""
+    named = {path.name.removeprefix(prefix): path for path in folder.glob(f"{prefix}*")}
+    for number in sorted(filter(str.isdecimal, named), key=int, reverse=True):
+        if is_whole(named[number]):
+            return str(named[number])
+    raise CheckpointError(f"There is no whole checkpoint to resume from in {folder}.")

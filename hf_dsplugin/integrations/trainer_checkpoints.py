@@ -17,6 +17,7 @@ from hf_dsplugin.integrations.patching import Stock, override
 from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.placement import engines_in, is_sharded
 
+_PREFIX = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-"
 _PROGRESS_NAME = "ds_plugin.json"
 
 
@@ -45,7 +46,7 @@ class _Saving:
 
     def _save_checkpoint(self: Any, stock: Stock, model: Any, trial: Any) -> None:
         """The trainer's state is written last, and marks a checkpoint as whole."""
-        folder = Path(self._get_output_dir(trial), f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        folder = Path(self._get_output_dir(trial), f"{_PREFIX}{self.state.global_step}")
         with _on_every_rank(self, "saving a checkpoint") as writes:
             if writes:
                 (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
@@ -87,7 +88,7 @@ def _load_weights(trainer: Any, folder: Path, stock: Callable[[], None]) -> None
 def checkpoint_to_resume(trainer: Any, asked: Any) -> Any:
     """Collective."""
     with (replicas := replicas_of(trainer.accelerator)).in_job("Trainer.train"):
-        found = _last_whole_checkpoint(Path(trainer.args.output_dir)) if asked is True else asked
+        found = states.last_whole(Path(trainer.args.output_dir), _PREFIX, _is_whole) if asked is True else asked
         replicas.world.channel.agree({"the checkpoint to resume from": Path(found).name if found else None})
         if found:
             _check_resumable(trainer, Path(found))
@@ -101,17 +102,12 @@ def _read_json(path: Path) -> Any:
         return None
 
 
-def _last_whole_checkpoint(folder: Path) -> str:
-    """A job that was killed may have left a later one half written."""
-    named = {path.name.rpartition("-")[2]: path for path in folder.glob(f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-*")}
-    for step in sorted(filter(str.isdecimal, named), key=int, reverse=True):
-        if _read_json(named[step] / TRAINER_STATE_NAME):
-            return str(named[step])
-    raise CheckpointError(f"There is no whole checkpoint to resume from in {folder}.")
+def _is_whole(folder: Path) -> bool:
+    return bool(_read_json(folder / TRAINER_STATE_NAME))
 
 
 def _check_resumable(trainer: Any, folder: Path) -> None:
-    if not _read_json(folder / TRAINER_STATE_NAME):
+    if not _is_whole(folder):
         raise CheckpointError(f"{folder} is not a whole checkpoint: it lacks a readable {TRAINER_STATE_NAME}.")
     now = trainer.get_total_train_batch_size(trainer.args)
     before = (_read_json(folder / _PROGRESS_NAME) or {}).get("samples_per_step", now)
