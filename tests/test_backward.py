@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 from hf_dsplugin import DSPluginError
@@ -103,6 +104,23 @@ def test_other_ways_to_split(rank, family):
     """A norm over all heads, biased experts, fused weights with a repeated section, and layers that gather."""
     plugin, path = plugin_for(3), tiny_checkpoint("causal", family)
     assert_gradients_follow(loaded(path, plugin), loaded(path, False), plugin)
+
+
+@layouts(TP_ZERO)
+@on_ranks()
+def test_norms_and_biases_can_be_cast(rank, world, tp_size, stage):
+    plugin = plugin_for(tp_size, stage)
+    model, oracle = (loaded("llama", each) for each in (plugin, False))
+    for each in (model, oracle):
+        each.model.layers[0].input_layernorm.bfloat16().float()
+        for bias in (layer.self_attn.k_proj.bias for layer in each.model.layers):
+            bias.data = bias.data.half()
+            bias.data = bias.data.float()
+    Accelerator(ds_plugin=plugin).prepare(model)
+    assert_gradients_follow(model, oracle, plugin, settle=True)
+    assert_equal(*(each.generate(**prompts(4), max_new_tokens=3) for each in (model, oracle)))
+    with pytest.raises(DSPluginError, match=r"casting model.layers.0.mlp.up_proj.weight"):
+        model.model.layers[0].mlp.up_proj.half()
 
 
 @on_ranks(1)

@@ -34,6 +34,7 @@ from tests.training import (
     plugin_for,
     shared_folder,
     trainer_for,
+    weights_of,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -72,6 +73,23 @@ def test_training_follows_one_process_and_stock_loads_the_adapter(rank, world, t
     assert_same(outcome(trainer), expected, 1e-4 if bits == 32 else 2e-3)
     trainer.save_model()
     assert_computes_alike(trainer.model, PeftModel.from_pretrained(whole(), folder), 2e-3)
+
+
+@layouts(TP_ZERO)
+@on_ranks()
+def test_an_fp32_adapter_on_a_16_bit_model(rank, world, tp_size, stage):
+    def run(plugin, folder):
+        trainer = trainer_for(with_lora(loaded("llama", plugin, dtype=torch.bfloat16)), plugin, folder, max_steps=4)
+        trainer.train()
+        trainer.save_model()
+        return outcome(trainer)
+
+    expected = in_one_process("lora-16", lambda folder: run(False, folder))
+    ours = run(plugin_for(tp_size, stage), folder := shared_folder())
+    for name in ("loss", "grad_norm"):
+        torch.testing.assert_close(ours.pop(name), expected[name], rtol=0.03, atol=0)
+    reloaded = PeftModel.from_pretrained(loaded("llama", False, dtype=torch.bfloat16), folder, is_trainable=True)
+    assert_same(weights_of(reloaded), {name: value for name, value in ours.items() if "lora" in name}, 0)
 
 
 @layouts(ZERO)

@@ -121,9 +121,9 @@ class PagedWeight(Tensor):
         if func is F.linear and not kwargs and isinstance(args[1], cls) and len(args[1].places) > 1:
             return args[1]._multiply(first, *args[2:])
         if isinstance(first, cls) and _IN_PLACE.fullmatch(name):
-            if sets == "data" and getattr(args[1], "places", None) is first.places:
-                return first  # no change
-            _refuse(name)
+            if sets != "data":
+                _refuse(f"setting {sets}" if sets else name)
+            return first._become(args[1])
         if name == "__getitem__" and isinstance(first, cls) and not first.pager.is_open():
             with torch.inference_mode():  # so that writing to these rows is an error, not a change that gets lost
                 return _on_values(func, args, kwargs).clone()
@@ -138,6 +138,17 @@ class PagedWeight(Tensor):
         """Whether `.to(...)` changes nothing."""
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
         return not any(isinstance(value, PagedWeight) for value in args) and probe.to(*args, **kwargs) is probe
+
+    def _become(self, values: Tensor) -> None:
+        """`weight.data = values`. A norm or bias that is cast is small enough for every replica to keep whole."""
+        if getattr(values, "places", None) is self.places:
+            return
+        is_cast = (values.shape, values.device) == (self.shape, self.device) and values.dtype != self.dtype
+        if not is_cast or self.ndim > 1 or "trained" in vars(self):
+            _refuse(f"replacing, moving or casting {self.key}. Pass dtype at load")
+        self.pager.gradients.weights.pop(self.key, None)
+        torch.utils.swap_tensors(self, nn.Parameter(values.detach().clone(), self.requires_grad))  # so ties hold
+        self._post_accumulate_grad_hooks = None  # type: ignore[assignment]  # the swap leaves them, never to run
 
     def _require_grad(self, requires_grad: bool = True) -> None:
         if requires_grad and self.dtype != self.places[0][1].part.dtype:
