@@ -122,7 +122,12 @@ def test_collectives_go_by_replica(rank):
     if rank == 3:
         accelerator.set_trigger()
     assert [accelerator.check_trigger() for _ in range(2)] == [True, False]
-    accelerator.wait_for_everyone()
+    mark = shared_folder()
+    with accelerator.main_process_first():
+        assert mark.exists() == (rank > 0)
+        mark.touch()
+    with pytest.raises(DSPluginError, match="'wait_for_everyone' on rank 1"), accelerator.main_process_first():
+        loaded("llama", plugin)
 
 
 def train(plugin, steps, by_function=False, resume_from=None, save_to=None):

@@ -36,6 +36,7 @@ USES = [
     (AcceleratedScheduler.step, ["self.split_batches", "self.scheduler._step_count", "total_steps"]),
     (AcceleratorState._reset_state, ["reset_partial_state", "PartialState._reset_state()"]),
     (PartialState._reset_state, ["_shared_state.clear()"]),
+    (PartialState._goes_first, ["self.wait_for_everyone()", "yield"]),
     (PartialState.split_between_processes, ["self.num_processes", "self.process_index"]),
     (DataLoaderShard.begin, ["self._drop_last", "self.total_batch_size", "self.gradient_state._add_dataloader"]),
     (DataLoaderShard.__iter__, ["self._non_blocking", "self.base_dataloader", "self.skip_batches", "self.iteration"]),

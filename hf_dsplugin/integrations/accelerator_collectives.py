@@ -80,6 +80,14 @@ class _Collectives:
         Replicas(world, 1, timeout).wait("wait_for_everyone")
 
     @contextlib.contextmanager
+    def main_process_first(self: Any, stock: Stock) -> Iterator[None]:
+        yield from PartialState._goes_first(self, self.is_main_process)  # stock's, with our `wait_for_everyone`
+
+    @contextlib.contextmanager
+    def local_main_process_first(self: Any, stock: Stock) -> Iterator[None]:
+        yield from PartialState._goes_first(self, self.is_local_main_process)
+
+    @contextlib.contextmanager
     def split_between_processes(self: Any, stock: Stock, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
         replicas = replicas_of(self)
         place = SimpleNamespace(num_processes=replicas.size, process_index=replicas.rank)
