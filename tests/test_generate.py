@@ -262,7 +262,7 @@ def test_what_would_be_wrong_on_slices_is_refused(rank):
     for action, cause in [
         (model.state_dict, "state_dict"),
         (lambda: model.resize_token_embeddings(300), "resize_token_embeddings"),
-        (lambda: copy.deepcopy(model), "copied"),
+        (lambda: copy.deepcopy(model), "Copying"),
         (lambda: model.model.layers[0].mlp(hidden), "down_proj"),
         (
             lambda: model.generate(**prompts(4), logits_processor=[lambda ids, scores: model(ids).logits[:, -1]]),

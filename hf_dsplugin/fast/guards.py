@@ -17,7 +17,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     from hf_dsplugin.kernels.gemv import gemv
 
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    is_plain = all(type(t) in (Tensor, nn.Parameter) and t.dtype == input.dtype and t.is_contiguous() for t in tensors)
+    # The kernel reads its weight while the one before it runs, so that must not be what computes it.
+    is_plain = type(weight) is nn.Parameter and all(t.dtype == input.dtype and t.is_contiguous() for t in tensors)
     if not (is_plain and weight.shape[1:] == (input.numel(),) == input.shape[-1:] and input.itemsize <= 4):
         return None
     return gemv(input.view(1, -1), weight, None, bias).view(*input.shape[:-1], -1)

@@ -57,13 +57,12 @@ def _decode(engine: Engine, request: Request | None, members: Sequence[int], pre
             chooser = Chooser(prepared, model.config.get_text_config().vocab_size, progress)
             entry = _entry(engine, request, members, prepared) if members[0] == group.rank else None
 
-        usable = engine.is_fast()
-        state = [entry and vars(entry), usable and [engine.fast_path.staleness(model), _budget(engine)]]
-        described, readiness = zip(*group.channel.share(state), strict=True)
+        state = [entry and vars(entry), engine.fast_path.staleness(model) if engine.is_fast() else None]
+        described, staleness = zip(*group.channel.share(state), strict=True)
         jobs = [Job.of(Entry(**fields)) for fields in described if fields]
         if any(job.entry.assisted and len(job.members) < group.size for job in jobs):
             raise UnsupportedError("`assistant_model` can't be sent to other ranks: pass it on all of a TP group.")
-        stepper = stack.enter_context(_stepper(engine, jobs, readiness, assistant))
+        stepper = stack.enter_context(_stepper(engine, jobs, staleness, assistant))
         if chooser:
             chooser.sampler.has_kernels = group.device.type == "cuda" and not isinstance(stepper, OwnStepper)
         randomness = next((job.entry.randomness for job in jobs if group.rank in job.members), None)
@@ -105,23 +104,25 @@ def _entry(engine: Engine, request: Request, members: Sequence[int], prepared: P
     )
 
 
-def _budget(engine: Engine) -> int:
-    """The bytes that this rank has for a call's cache and scores."""
+def _budget(engine: Engine, jobs: Sequence[Job]) -> int:
+    """Collective. The bytes that every rank has for the cache and the scores."""
     device, limit = engine.group.device, engine.settings.max_memory
     free = int(_USABLE * available_bytes(device, join(engine.timeout).ranks_on_device))
     if limit:
         free = min(free, parse_size(limit) - engine.plan.weight_bytes)
-    return free - working_bytes(engine.module(), engine.plan, Workload(1, PREFILL_TOKENS), device.type == "cuda")[1]
+    tokens = sum(sum(map(len, job.entry.prompts)) + sum(job.entry.most) for job in jobs)
+    prefill = Workload(1, min(tokens, PREFILL_TOKENS))
+    workspace = working_bytes(engine.module(), engine.plan, prefill, device.type == "cuda")[1]
+    return min(engine.group.channel.share(free - workspace))
 
 
 @contextlib.contextmanager
-def _stepper(engine: Engine, jobs: Sequence[Job], readiness: Sequence[Any], assistant: Any) -> Iterator[Stepper]:
-    """Collective. The fastest that every rank can use."""
+def _stepper(engine: Engine, jobs: Sequence[Job], staleness: Sequence[Any], assistant: Any) -> Iterator[Stepper]:
+    """Collective. The fastest that every rank can use. A rank that can't use the fused decoder has no `staleness`."""
     model, fast_path = engine.module(), engine.fast_path
     enough_rows = _LISTED_ROWS if any(job.entry.is_list for job in jobs) else math.inf
-    if all(readiness):
-        staleness, budgets = zip(*readiness, strict=True)
-        with fast_path.stepper(model, max(staleness), min(budgets)) as fused:
+    if None not in staleness:
+        with fast_path.stepper(model, max(staleness), _budget(engine, jobs)) as fused:
             if fused and fused.needs_rolling_cache([length for job in jobs for length in job.least_at_once()]):
                 yield OwnStepper(model, engine.group, 1, None, rolls=True)
                 return
