@@ -90,6 +90,8 @@ class Cells:
 
     def paged(self, count: int) -> dict:
         """Transformers' own continuous batching, on the prompts of `pipeline`."""
+        if self._model.device.type != "cuda":
+            raise RuntimeError("on a CPU, generate_batch takes all of the machine's memory")
         config = GenerationConfig(max_new_tokens=self._new, do_sample=False, eos_token_id=-1, pad_token_id=0)
         call = partial(self._model.generate_batch, self._ragged(count), generation_config=config, progress_bar=False)
         runs = (timed(call) for _ in range(2))
