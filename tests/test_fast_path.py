@@ -61,7 +61,7 @@ def test_reasons(rank):
 @on_ranks()
 def test_families_that_differ_from_llama(rank, family, tp_size):
     model, oracle = both(family, tp_size)
-    for inputs in (prompts(70, 4, 9), prompts(5)):
+    for inputs in (prompts(300, 4, 9), prompts(5)):
         output = assert_generates_as_stock(model, oracle, **inputs, max_new_tokens=16)
         assert why_not_fast(model, **inputs) is None
     assert len(output[0, 5:].unique()) > 3, "a model that repeats one token tests little"

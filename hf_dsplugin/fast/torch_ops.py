@@ -14,7 +14,7 @@ from hf_dsplugin.fast.weights import Layer, Norm, Projection
 from hf_dsplugin.quantization.int8 import int8_linear
 from hf_dsplugin.sharding.layers import affine, dense_linear
 
-_CAPPED_QUERIES = 512  # at a time: capped attention holds all their scores
+_MASKED_QUERIES = 256  # at a time
 
 
 @dataclass
@@ -80,7 +80,7 @@ class TorchOps:
         torch.addcmul(turned * cos, turned.roll(cos.shape[2] // 2, -1), sin, out=turned)
 
         if layer.window not in step.shared:
-            step.shared[layer.window] = _blocks(step.runs, layer.window)
+            step.shared[layer.window] = _blocks(step.runs, layer, x.dtype)
         written, blocks = step.shared[layer.window]
         cached.index_copy_(1, written, qkv[:, heads:].transpose(0, 1))
         results = [block.attend(qkv[block.tokens, :heads], cached, layer) for block in blocks]
@@ -90,7 +90,8 @@ class TorchOps:
 class _Block:
     """Runs of one length that attend together, as a left-padded batch."""
 
-    def __init__(self, runs: Sequence[Run], first_token: int, window: int | None) -> None:
+    def __init__(self, runs: Sequence[Run], first_token: int, layer: Layer, dtype: torch.dtype) -> None:
+        window = layer.window
         self._rows, self._count = len(runs), runs[0].end - runs[0].start
         self.tokens = slice(first_token, first_token + self._rows * self._count)
         ends = [run.end for run in runs]
@@ -102,10 +103,14 @@ class _Block:
         self._first, self._stride = int(slots[0, 0]), int(slots[min(1, len(runs) - 1), 0] - slots[0, 0])
         even = self._first + self._stride * np.arange(self._rows)[:, None] + np.arange(columns)
         self._slots = None if self._stride >= 0 and np.array_equal(slots, even) else torch.from_numpy(slots.ravel())
-        self._window, self._mask = window or columns, None
-        if min(ends) < columns or self._window < columns or 1 < self._count < columns:
-            unpadded = torch.arange(columns) >= columns - torch.tensor(ends)[:, None, None, None]
-            self._mask = self._visible() & unpadded
+        self._mask = None
+        if layer.cap or min(ends) < columns or (window or columns) < columns:
+            last = columns - self._count  # that the first query sees
+            visible = (
+                torch.ones(self._count, columns, dtype=torch.bool).tril_(last).triu_(last - (window or columns) + 1)
+            )
+            visible = visible & (torch.arange(columns) >= columns - torch.tensor(ends)[:, None, None, None])
+            self._mask = torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
     def attend(self, queries: Tensor, cached: Tensor, layer: Layer) -> Tensor:
         """[tokens, heads, width] -> [tokens, heads x width]"""
@@ -121,33 +126,49 @@ class _Block:
             result = F.scaled_dot_product_attention(queries, keys, values, self._mask, scale=layer.scale)
             return result.reshape(rows, -1)
         queries = queries.unflatten(0, (rows, -1)).transpose(1, 2)
-        if layer.cap:
-            result = _capped(queries, keys, values, self._visible() if self._mask is None else self._mask, layer)
+        if layer.cap and self._mask is not None:
+            result = _capped(queries, keys, values, self._mask, layer)
+        elif self._mask is None and self._count < self._columns:
+            result = _continued(queries, keys, values, layer.scale)
         else:
             result = F.scaled_dot_product_attention(
                 queries, keys, values, self._mask, is_causal=self._mask is None, scale=layer.scale, enable_gqa=True
             )
         return result.transpose(1, 2).reshape(rows * self._count, -1)
 
-    def _visible(self) -> Tensor:
-        visible = torch.ones(self._count, self._columns, dtype=torch.bool).tril_(self._columns - self._count)
-        return visible.triu_(self._columns - self._count - self._window + 1)
 
-
-def _blocks(runs: Sequence[Run], window: int | None) -> tuple[Tensor, list[_Block]]:
-    """The slots that a pass writes, and its attention: one block for a decode step, else one for each run."""
+def _blocks(runs: Sequence[Run], layer: Layer, dtype: torch.dtype) -> tuple[Tensor, list[_Block]]:
+    """The slots that a pass writes, and its attention: one block for a decode step, else some for each run."""
     blocks: list[_Block] = []
-    for together in [runs] if all(run.end == run.start + 1 for run in runs) else ([run] for run in runs):
-        blocks.append(_Block(together, blocks[-1].tokens.stop if blocks else 0, window))
+    is_step = all(run.end == run.start + 1 for run in runs)
+    for together in [runs] if is_step else ([piece] for run in runs for piece in _pieces(run, layer)):
+        blocks.append(_Block(together, blocks[-1].tokens.stop if blocks else 0, layer, dtype))
     return torch.from_numpy(np.concatenate([block.written for block in blocks])), blocks
+
+
+def _pieces(run: Run, layer: Layer) -> list[Run]:
+    """Under a mask, SDPA computes the hidden scores too. A short piece has few of those."""
+    if not (layer.cap or run.end > (layer.window or run.end)):
+        return [run]
+    starts = range(run.start, run.end, _MASKED_QUERIES)
+    return [Run(run.row, start, min(start + _MASKED_QUERIES, run.end)) for start in starts]
+
+
+def _continued(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Tokens that follow cached ones, with no mask: over the old keys, causally over their own, and the two joined."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # SDPA's kernel, which also gives its sums
+    count, group = queries.shape[2], queries.shape[1] // keys.shape[1]
+    grouped = queries.reshape(len(queries), keys.shape[1], group * count, -1)
+    old, old_sums = flash(grouped, keys[:, :, :-count], values[:, :, :-count], scale=scale)
+    own_keys, own_values = (part[:, :, -count:].repeat_interleave(group, 1) for part in (keys, values))
+    new, new_sums = flash(queries, own_keys, own_values, is_causal=True, scale=scale)
+    share = (old_sums.reshape(new_sums.shape) - new_sums).sigmoid()[..., None]
+    return new.float().lerp_(old.reshape(new.shape).float(), share).to(new.dtype)
 
 
 def _capped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, layer: Layer) -> Tensor:
     assert layer.cap
-    grouped, results = queries.unflatten(1, (keys.shape[1], -1)), []
-    for piece, visible in zip(grouped.split(_CAPPED_QUERIES, -2), mask.split(_CAPPED_QUERIES, -2), strict=True):
-        scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4]).float()
-        scores = scores.mul_(layer.scale / layer.cap).tanh_().mul_(layer.cap)
-        weights = scores.masked_fill_(~visible.unsqueeze(-3), -torch.inf).softmax(-1).to(values.dtype)
-        results.append((weights.flatten(2, 3) @ values).view(piece.shape))
-    return torch.cat(results, dim=-2).flatten(1, 2)
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]).float()
+    weights = scores.mul_(layer.scale / layer.cap).tanh_().mul_(layer.cap).add_(mask[:, None]).softmax(-1)
+    return (weights.to(values.dtype).flatten(2, 3) @ values).view(queries.shape)
