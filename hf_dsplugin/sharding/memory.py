@@ -78,6 +78,7 @@ class Planner:
         self.model, self.formats, self.nodes, self.budgets, self.on_gpu = model, formats, nodes, budgets, on_gpu
         self.survey = survey(model)
         self._plans: dict[tuple[int, int], Plan] = {}
+        self._held: dict[tuple[int, int], tuple[int, int]] = {}  # the same for every workload of a search
         stored = model.state_dict().keys()
         self._buffers = sum(buffer.nbytes for name, buffer in model.named_buffers() if name not in stored)
 
@@ -120,15 +121,20 @@ class Planner:
         return ((need_of(mesh.tp_rank(rank)), budget) for rank, budget in enumerate(self.budgets))
 
     def _need(self, plan: Plan, workload: Workload) -> Need:
+        if (key := (plan.tp_size, plan.tp_rank)) not in self._held:
+            self._held[key] = self._weights_and_buffers(plan)
+        kv_cache, workspace = working_bytes(self.model, plan, workload, self.on_gpu) if plan.architecture else (0, 0)
+        return Need(*self._held[key], kv_cache, workspace)
+
+    def _weights_and_buffers(self, plan: Plan) -> tuple[int, int]:
         weights, buffers = plan.weight_bytes, self._buffers
         if self.resting.applies(dp_size := len(self.nodes) // plan.tp_size):
             replicas = self.resting.replicas(dp_size)
-            blocks = make_blocks(plan, [name for name, t in plan.tensors.items() if not t.tied_to], replicas)
+            blocks = make_blocks(plan, {name for name, t in plan.tensors.items() if not t.tied_to}, replicas)
             in_blocks = sum(tensor.nbytes for block in blocks for tensor in block.tensors.values())
             weights -= in_blocks - (0 if self.resting.offload else sum(block.nbytes for block in blocks) // replicas)
             buffers += streaming_buffers(replicas) * max(block.nbytes for block in blocks)
-        kv_cache, workspace = working_bytes(self.model, plan, workload, self.on_gpu) if plan.architecture else (0, 0)
-        return Need(weights, buffers, kv_cache, workspace)
+        return weights, buffers
 
 
 def streaming_buffers(replicas: int) -> int:
