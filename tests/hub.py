@@ -37,7 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.hangs_up and path.startswith("/api/"):
             self.close_connection = True
         elif path == f"/api/models/{REPOSITORY}":
-            self.reply({"id": REPOSITORY, "sha": commit_of(hub.main)})
+            siblings = [{"rfilename": name} for name in hub.main]
+            self.reply({"id": REPOSITORY, "sha": commit_of(hub.main), "siblings": siblings})
         elif path == f"/api/models/{REPOSITORY}/discussions":
             common = {"status": "open", "isPullRequest": True, "createdAt": "2027-01-01T00:00:00.000Z"}
             common["repo"] = {"name": REPOSITORY, "type": "model"}

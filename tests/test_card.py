@@ -83,6 +83,7 @@ def test_a_card_in_other_letter_case_or_behind_a_link(folder):
     [
         (f"{START}\nThe owner's text".encode(), "or neither"),
         (f"{END}\n{START}\n".encode(), "or neither"),
+        (b"```python\nx = 1\n", "ends inside a block of code"),
         (b"---\nlicense: [\n---\n", "metadata can't be read"),
         ("é".encode("latin-1"), "not UTF-8"),
     ],
@@ -91,6 +92,14 @@ def test_a_card_that_could_lose_text_is_refused(folder, card, cause):
     (folder / "README.md").write_bytes(card)
     assert cause in refusal("card", folder, "--force")
     assert contents(folder) == {"config.json": CONFIG, "README.md": card}
+
+
+@pytest.mark.parametrize(("fence", "newline"), [("```", "\n"), ("~~~~", "\r\n")])
+def test_markers_that_the_owner_quotes_stay(folder, fence, newline):
+    before = f"{CARD}\u2028\n{fence}html\n{START}\nThe owner's example\n{END}\n{fence}\n".replace("\n", newline)
+    (folder / "README.md").write_bytes(before.encode())
+    assert run("card", folder)[0] == 0 and run("card", folder)[1].count("Unchanged") == 2
+    assert (folder / "README.md").read_bytes().decode().startswith(before + newline + START)
 
 
 def test_a_name_stays_text(folder):
@@ -144,7 +153,15 @@ def test_push_opens_one_pull_request(hub):
     assert "Give --force" in refusal("card", REPOSITORY, "--push") and len(hub.pull_requests) == 1
 
 
+def test_a_repositorys_card_in_other_letter_case(hub):
+    hub.main["Readme.md"] = hub.main.pop("README.md")
+    assert run("card", REPOSITORY, "--push")[0] == 0
+    proposed = hub.pull_requests[0]["files"]
+    assert "README.md" not in proposed and proposed["Readme.md"].startswith(f"{CARD}\n{START}".encode())
+
+
 def test_refusals(hub, folder):
+    assert "is a file" in refusal("card", folder / "config.json", "--push")
     hub.read_only = True
     assert "Your token may only read" in refusal("card", REPOSITORY, "--push")
     assert "test/absent" in refusal("card", "test/absent")

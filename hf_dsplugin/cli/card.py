@@ -1,5 +1,6 @@
 """`hf-dsplugin card`"""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def card(
 ) -> None:
     """Add a section on running the model to its card, and write a ds_infer.yaml beside it."""
     folder = Path(model) if Path(model).is_dir() else None
+    if Path(model).is_file():
+        raise SettingError(f"{model} is a file. Name the model's folder, or a Hub repository.")
     if push and folder:
         raise SettingError(f"--push needs a Hub repository, and {model} is a folder here.")
     if gpu_memory is None and (gpus_per_node or nodes > 1):
@@ -67,17 +70,22 @@ def card(
         _save(output or folder, text, launch, force, source)
         return
     repository = Repository(model)
-    current = {file: repository.read(file) for file in (_CARD, LAUNCH_FILE)}
-    text = with_section(current[_CARD] or "", new_section)
+    readme = _card_among(repository.files)
+    current = {file: repository.read(file) for file in (readme, LAUNCH_FILE)}
+    text = with_section(current[readme] or "", new_section)
     if output or not push:
         _save(output or Path(f"{model.rpartition('/')[2]}-card"), text, launch, force)
     if push:
-        _push(repository, current, {_CARD: text, LAUNCH_FILE: launch}, force)
+        _push(repository, current, {readme: text, LAUNCH_FILE: launch}, force)
+
+
+def _card_among(names: Iterable[str]) -> str:
+    """README.md, or else the same name in other letter case."""
+    return min((name for name in names if name.lower() == _CARD.lower()), default=_CARD, key=lambda name: name != _CARD)
 
 
 def _card_in(folder: Path) -> Path:
-    """README.md, or else the same name in other letter case."""
-    return min(folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee].[Mm][Dd]"), default=folder / _CARD, key=lambda p: p.name != _CARD)
+    return folder / _card_among(path.name for path in folder.glob("*"))
 
 
 def _save(folder: Path, text: str, launch: str, force: bool, source: Path | None = None) -> None:

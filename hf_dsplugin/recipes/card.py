@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 from huggingface_hub.repocard import logger as card_logger
+from markdown_it import MarkdownIt
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 from hf_dsplugin.errors import DoesNotFitError, SettingError, UnsupportedError
@@ -141,13 +142,24 @@ def with_section(content: str, new: str) -> str:
     metadata = content[: len(content) - len(text)]  # ModelCard would write it anew, without its comments
     newline = "\r\n" if "\r\n" in content else "\n"
     new = new.replace("\n", newline)
-    markers = list(re.finditer(rf"^({START}|{END})(?=[ \t]*\r?$)", text, re.MULTILINE))
+    markers = _markers(text)
     if [marker[0] for marker in markers] == [START, END]:
         return metadata + text[: markers[0].start()] + new + text[markers[1].end() :]
     if markers:
         raise SettingError(f"The card must have one {START} line and then one {END} line, or neither.")
     gap = next(count for count in range(3) if not content or (content + newline * count).endswith(newline * 2))
+    if not _markers(text + newline * gap + START):
+        raise SettingError("The card ends inside a block of code, which would swallow the section. Close it first.")
     return content + newline * gap + new + newline
+
+
+def _markers(text: str) -> list[re.Match[str]]:
+    """Not those in a block of code: there the owner only quotes them."""
+    line_starts = [0, *(end.end() for end in re.finditer(r"\r\n?|\n", text))]
+    fences = [token.map for token in MarkdownIt().disable("inline").parse(text) if token.type == "fence" and token.map]
+    quoted = {start for first, last in fences for start in line_starts[first:last]}
+    found = re.finditer(rf"^({START}|{END})(?=[ \t]*\r?$)", text, re.MULTILINE)
+    return [marker for marker in found if marker.start() not in quoted]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ _DESCRIPTION = "Written by `hf-dsplugin card`: a section of the model card, and 
 class Repository:
     def __init__(self, name: str) -> None:
         self._name, self._api = name, HfApi()
-        self._commit = self._api.model_info(name).sha
+        info = self._api.model_info(name)
+        self._commit, self.files = info.sha, [file.rfilename for file in info.siblings or ()]
 
     def read(self, file: str, revision: str | None = None) -> str | None:
         try:
