@@ -69,6 +69,31 @@ def test_other_kinds_of_model(model_type, saved_as, has_context):
     assert (status, written(), "a context of" in output) == (0, (Settings(1), 2), has_context)
 
 
+def test_a_config_without_a_dtype_is_planned_as_it_loads(tmp_path, capsys):
+    shutil.copytree(checkpoint("llama"), "model")
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    (tmp_path / "model/config.json").write_text(json.dumps(config | {"dtype": None}))
+    loaded = str(AutoModelForCausalLM.from_pretrained("model").dtype).removeprefix("torch.")
+    command = ["init", "model", "--force", "--gpu-memory", "8GB"]
+    assert run(*command)[1].partition(". At")[0] == run(*command, "--dtype", loaded)[1].partition(". At")[0]
+    assert "plans for float32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"hidden_size": "576"}, "'hidden_size' expected int"),
+        ({"num_attention_heads": 7}, "not a multiple"),
+        ({"dtype": "bf16"}, "'bf16'"),
+        ({"hidden_act": "gelo"}, "'gelo'"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "own.Config"}}, "code of its own"),
+    ],
+)
+def test_a_wrong_model_config(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
+    assert cause in refusal("init", ".")
+
+
 def test_each_node_launches_its_file():
     path, port = checkpoint("llama"), free_port()
     cluster = ["--nodes", 2, "--gpus-per-node", 1, "--gpu-memory", "8GB", "--main-address", "127.0.0.1"]
@@ -95,7 +120,7 @@ def test_each_node_launches_its_file():
 
 
 def test_no_file_is_replaced_unasked(tmp_path):
-    command = ["init", LLAMA_70B, *FOUR_CARDS, "--quantization", "int8"]
+    command = ["init", checkpoint("llama"), *FOUR_CARDS]
     (own := tmp_path / "ds_infer.node1.yaml").write_text("mine")
     assert "ds_infer.node1.yaml exists and differs" in refusal(*command)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
@@ -106,7 +131,7 @@ def test_no_file_is_replaced_unasked(tmp_path):
 
 def test_a_name_stays_text(tmp_path):
     name = "x\nnum_processes: 99\u2028gpu_ids: 7\x07 #"
-    shutil.copytree(OPT, name)
+    shutil.copytree(checkpoint("llama"), name)
     assert run("init", name, *FOUR_CARDS, "--main-address", "no", "--output", "new/folder")[0] == 0
     document = yaml.safe_load((tmp_path / "new/folder/ds_infer.node1.yaml").read_text())
     assert (document["num_processes"], document["main_process_ip"], "gpu_ids" in document) == (4, "no", False)
@@ -164,6 +189,13 @@ def test_a_deepspeed_config_is_translated(tmp_path, config, settings):
     assert written() == (settings, 8)
 
 
+def test_auto_is_left_to_training_arguments_only_where_they_fill_it(tmp_path):
+    config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": "auto", "offload_param": {"device": "auto"}}}
+    in_script, _, no_equivalent = run(*from_deepspeed(tmp_path, config))[1].partition("No equivalent:")
+    assert "bf16.enabled" in in_script and "zero_optimization" not in in_script
+    assert "--zero-stage sets it" in no_equivalent and "--offload sets it" in no_equivalent
+
+
 def test_every_key_is_accounted_for(tmp_path):
     config = {
         "bf16": {"enabled": True},
@@ -210,6 +242,9 @@ def test_every_key_is_accounted_for(tmp_path):
         ('{"mp_size": 2 /* ', "not valid JSON"),
         ('{"mp_size": 1e999}', "not valid JSON"),
         ("[1]", "is a JSON object"),
+        ("", "is a JSON object"),
+        ({"model_type": "llama", "dtype": "float16"}, "a model's config"),
+        ("deepspeed_config:\n  zero_stage: 3\ndistributed_type: DEEPSPEED\n", "a launch file of Accelerate"),
         pytest.param("[" * 10**5, "not valid JSON", id="deep"),
         pytest.param(" " * (11 << 20), "the limit is 10 MiB", id="large"),
     ],

@@ -1,5 +1,6 @@
 """What the commands share."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,8 +77,14 @@ def empty(name: str, dtype: str, causal: bool = False) -> Any:
         raise SettingError(f"{name} does not exist.")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a config's class raises whatever a wrong value leads to
+        if "trust_remote_code" in str(error):
+            raise UnsupportedError(f"{name} needs code of its own, which this command never runs.") from None
         raise CheckpointError(f"Can't read the config of {name}: {error}") from None
+    if dtype == "auto" and not (config.dtype or config.get_text_config().dtype):
+        dtype = "float32"  # a load takes the weights' own, and checkpoints from before configs named it have this
+        if not causal:
+            print("The config names no dtype, so this plans for float32. --dtype names another.", file=sys.stderr)
     has_encoder = getattr(config, "is_encoder_decoder", False) and not causal
     language_models = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
     model_class = language_models.get(type(config), None)
@@ -91,4 +98,7 @@ def empty(name: str, dtype: str, causal: bool = False) -> Any:
     if model_class.config_class is config.sub_configs.get("text_config"):  # as the Auto classes load such a model
         quantization, config = getattr(config, "quantization_config", None), config.get_text_config()
         config.update({"quantization_config": quantization} if quantization else {})
-    return empty_model(model_class, config, dtype)
+    try:
+        return empty_model(model_class, config, dtype)
+    except (LookupError, ArithmeticError, TypeError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"Can't build {model_class.__name__} from the config of {name}: {error!r}") from None

@@ -30,6 +30,18 @@ _DTYPES = {
     **dict.fromkeys(("fp32", "float32", "float"), "float32"),
     "int8": "int8",
 }
+_OTHER_FILES = {  # by a key that they have, and DeepSpeed's has not
+    "model_type": "a model's config, not DeepSpeed's.",
+    "distributed_type": "a launch file of Accelerate, not DeepSpeed's config. Name its deepspeed_config_file, or give "
+    "its settings as options, such as --zero-stage 3 --offload cpu.",
+}
+_OPTIONS = {  # for the keys whose "auto" TrainingArguments does not fill
+    **dict.fromkeys(_TP_SIZES, "--tp-size"),
+    **dict.fromkeys((_DEVICE, *_OLD_OFFLOAD), "--offload"),
+    _STAGE: "--zero-stage",
+    "dtype": "--dtype",
+    "max_out_tokens": "--context-length",
+}
 _FORMATS = {8: "int8", 4: "nf4"}
 _MISSPELT = 0.8  # a key less like a known one than this may come from another release of DeepSpeed
 
@@ -58,8 +70,11 @@ def translate(path: Path) -> Translation:
     text = read_text(path)
     try:
         document = hjson.loads(text, object_pairs_hook=_without_duplicates)  # like DeepSpeed, it allows comments
-        if not isinstance(document, dict):
+        if not isinstance(document, dict) or not (document or "{" in text):
             raise SettingError("A DeepSpeed config is a JSON object.")
+        for key, kind in _OTHER_FILES.items():
+            if key in document:  # Hjson reads even YAML, whose settings would be dropped
+                raise SettingError(f"This is {kind}")
         return _Translator(dict(_flatten(document))).result
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise SettingError(f"{path} is not valid JSON: {error}.") from None
@@ -102,7 +117,7 @@ class _Translator:
         self._zero()
         self._precision()
         if context := self._number("max_out_tokens"):
-            self._set("max_out_tokens", "context", context, f"planned for {context:,} tokens; no call is held to that")
+            self._set("max_out_tokens", "context", context, f"{context:,} tokens to plan for; no call is held to that")
         for key, value in config.items():
             if key in result.translated or key in result.in_script or key in result.no_equivalent:
                 continue
@@ -110,6 +125,8 @@ class _Translator:
                 (result.in_script if remark.in_script else result.no_equivalent)[key] = remark.text
             elif key not in _LEAVES:
                 result.no_equivalent[key] = "not a key of DeepSpeed 0.20"
+            elif value == "auto" and key in _OPTIONS:
+                result.no_equivalent[key] = f'"auto" names no value; {_OPTIONS[key]} sets it'
             elif value == "auto":
                 result.in_script[key] = '"auto" leaves it to TrainingArguments'
             else:
