@@ -21,6 +21,7 @@ from hf_dsplugin.distributed.trial import Outcome
 from hf_dsplugin.machine.builds import read_nccl_build
 from hf_dsplugin.machine.findings import examine
 from hf_dsplugin.machine.gpus import visible_gpus
+from hf_dsplugin.machine.node import survey
 from hf_dsplugin.machine.privacy import scrub
 from tests.commands import run, words
 from tests.jobs import Job
@@ -205,6 +206,15 @@ def test_scrubbing(text, scrubbed):
     assert scrub(text) == scrubbed
 
 
+def test_numbers_are_shown_unless_they_could_be_ids(monkeypatch):
+    shown = {"NCCL_IB_TIMEOUT": "10", "CUDA_VISIBLE_DEVICES": "1,10", "NCCL_BUFFSIZE": "4294967296"}
+    hidden = {"NCCL_HOSTID": "123456789012345678", "NCCL_JOB": "1" * 64 + "f"}
+    for name, value in (shown | hidden | {"MASTER_ADDR": "10.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    assert survey()["settings"].items() >= (shown | dict.fromkeys(hidden, "<set>")).items()
+    assert scrub("10.0.0.1 hung for 10 s") == "<address> hung for 10 s"
+
+
 def test_a_fallback_is_degraded(monkeypatch):
     monkeypatch.setattr(preflight, "routes_for", lambda _: nccl_that("corrupts_peer_to_peer"))
     status, output = run("doctor", "--json")
@@ -230,6 +240,7 @@ def test_two_nodes_under_a_launcher(tmp_path):
         report = json.loads(first.out)
         assert second.out == "" and not any(f'"{word}"' in first.out for word in private_words())
     assert (report["verdict"], report["ranks"], report["trials"][0]["failure"]) == ("healthy", 2, None)
+    assert report["trials"][0]["route"] == "gloo"
     assert [node["settings"].get("GLOO_TIMEOUT") for node in report["nodes"]] == [None, "7"]
     assert report["nodes"][1]["torch"]["version"] == torch.__version__
 
@@ -238,4 +249,4 @@ def test_a_node_that_never_comes(monkeypatch):
     for name, value in {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}.items():
         monkeypatch.setenv(name, str(value))
     status, output = run("doctor", "--timeout", 1)
-    assert status == 4 and "error Rank 0 gave up on rank 1 at timeout=1 s" in words(output)
+    assert status == 4 and "error Rank 0 gave up on rank 1 at timeout=1 s. cure Start" in words(output)

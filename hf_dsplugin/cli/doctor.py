@@ -14,7 +14,8 @@ from rich.text import Text
 from hf_dsplugin.cli import options
 from hf_dsplugin.distributed import preflight, probe
 from hf_dsplugin.distributed.diagnosis import diagnose
-from hf_dsplugin.distributed.routes import sharing_a_gpu
+from hf_dsplugin.distributed.rendezvous import ALL_MUST_LOAD
+from hf_dsplugin.distributed.routes import SHARED_MEMORY, sharing_a_gpu
 from hf_dsplugin.distributed.trial import Outcome, Party, Seat, try_route
 from hf_dsplugin.distributed.world import World, uses_gpus
 from hf_dsplugin.errors import DisagreementError, RankError, SettingError
@@ -34,7 +35,7 @@ def doctor(
     ranks: Annotated[
         int | None, typer.Option(min=1, max=64, help="Without a launcher. Default: one for each GPU, or 2 on CPUs.")
     ] = None,
-    timeout: Annotated[int, typer.Option(min=1, help="Under a launcher: seconds to wait for the other ranks.")] = 600,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that a started rank waits for the others.")] = 600,
     as_json: options.AsJson = False,
 ) -> None:
     """Check this machine, or under a launcher all the nodes. Exits with 0 if healthy, 3 if degraded, 4 if broken."""
@@ -58,8 +59,9 @@ def doctor(
                     _print(report, as_json)
             raise typer.Exit(_STATUS[report["verdict"]])
         except RankError as error:
+            cause = scrub(str(error)).removesuffix(ALL_MUST_LOAD).strip()
             cure = "Start every node with the same address and port, and let them reach each other on any TCP port."
-            report = _report([node], 1, [Finding("error", "ranks", scrub(str(error)), cure)])
+            report = _report([node], 1, [Finding("error", "ranks", cause, cure)])
     _print(report, as_json)
     raise typer.Exit(_STATUS[report["verdict"]])
 
@@ -79,6 +81,8 @@ def _alone(ranks: int | None) -> tuple[Party, int]:
 def _examine(nodes: Sequence[Node], party: Party, gpus: int) -> dict[str, Any]:
     preflight.forget()  # after a cure, the next job must not recall its fallback
     routes, remark = preflight.permitted_routes(party)
+    if not party.one_node:  # it would open gloo, and give gloo's speeds under its own name
+        routes = [route for route in routes if route != SHARED_MEMORY]
     outcomes: list[Outcome] = []
     for route in routes:
         with Console(stderr=True, quiet=party.seats[0].rank > 0).status(f"Trying {route.name}"):

@@ -17,6 +17,8 @@ from hf_dsplugin.errors import RankError, SettingError
 
 logger = logging.getLogger("hf_dsplugin")
 
+ALL_MUST_LOAD = "Every rank must call from_pretrained."
+
 
 def rank_and_size() -> tuple[int, int]:
     if dist.is_initialized():
@@ -44,7 +46,8 @@ def open_store(rank: int, timeout: float) -> dist.Store:
                 host, port, is_master=serves, timeout=timedelta(seconds=timeout), wait_for_workers=False
             )
         except dist.DistError as error:
-            raise RankError(f"Rank {rank} can't meet rank 0 at {host}:{port}: {error}") from None
+            what = "wait for the others" if serves else "meet rank 0"
+            raise RankError(f"Rank {rank} can't {what} at {host}:{port}: {error}") from None
     return dist.PrefixStore(f"hf_dsplugin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
@@ -64,9 +67,7 @@ def roll_call(store: dist.Store, topic: str, rank: int, size: int, value: Any, t
         while missing := [peer for peer in missing if not store.check([f"{topic}/{peer}"])]:
             waited, names = time.monotonic() - started, channel.name_ranks(missing)
             if waited > timeout:
-                raise RankError(
-                    f"Rank {rank} gave up on {names} at timeout={timeout:g} s. Every rank must call from_pretrained."
-                )
+                raise RankError(f"Rank {rank} gave up on {names} at timeout={timeout:g} s. {ALL_MUST_LOAD}")
             if waited // channel.LOG_AFTER_SECONDS > warnings:
                 warnings += 1
                 logger.warning(f"Rank {rank} has waited {waited:.0f} s for {names} to start.")

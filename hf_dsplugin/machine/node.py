@@ -19,6 +19,7 @@ from hf_dsplugin.machine.privacy import scrub
 _PACKAGES = ("hf-dsplugin", "transformers", "accelerate", "triton", "bitsandbytes")
 _SETTINGS = ("NCCL_", "GLOO_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES")
 _NOT_SETTINGS = ("NCCL_DEBUG", "NCCL_VERSION")  # container images set the second
+_NUMBERS = re.compile(r"(-?\d{1,10}(,|$))*")  # a longer one may be a machine's or a job's id
 _NAMES_NOTHING = re.compile(r"NCCL_(\w+_LEVEL|ALGO|PROTO|NET|IB_HCA)|\w+_SOCKET_IFNAME")
 
 
@@ -73,7 +74,7 @@ def transport_settings() -> dict[str, str]:
 
 
 def _shown(name: str, value: str) -> str:
-    return scrub(value) if re.fullmatch(r"(-?\d{1,9},?)*", value) or _NAMES_NOTHING.fullmatch(name) else "<set>"
+    return scrub(value) if _NUMBERS.fullmatch(value) or _NAMES_NOTHING.fullmatch(name) else "<set>"
 
 
 def _interfaces() -> list[Interface]:

@@ -22,6 +22,6 @@ def scrub(text: str) -> str:
     names = {host.partition(".")[0]: "<host>", os.environ.get("MASTER_ADDR", host).partition(".")[0]: "<host>"}
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         names[getpass.getuser()] = "<user>"
-    for name in filter(None, names):
+    for name in (name for name in names if name and not name.isdecimal()):  # the "10" of 10.0.0.1 is no name
         text = re.sub(rf"(?<![\w<]){re.escape(name)}(\.[\w-]+)*(?!\w)", names[name], text, flags=re.IGNORECASE)
     return re.sub(r"\b[a-z][\w-]*(\.[a-z][\w-]*){2,}\b", "<name>", text)  # another machine's, as far as we can tell
