@@ -154,7 +154,8 @@ def test_errors_reach_every_rank(rank, tmp_path):
         pass
     with pytest.raises(DSPluginError, match="around run_on_main"):
         DSPlugin().run_on_main(profile().__enter__)
-    assert [entry.decoding for entry in report.ranks] == [None, None] and report.advice
+    assert [entry.decoding for entry in report.ranks] == [None, None]
+    assert not any("first call" in line for line in report.advice) and report.advice
 
 
 MS = 10**6
@@ -249,12 +250,12 @@ def test_the_command_shows_a_chart_and_ends_in_advice(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_steps_of_a_graphed_forward_are_counted():
-    model = load(checkpoint("opt"), 1)
-    call = prompts(6) | CALL | {"max_new_tokens": 60}
+    model, steps = load(checkpoint("opt"), 1), 59 if ON_GPU else STEPS  # only a long call on a GPU gets a graph
+    call = prompts(6) | CALL | {"max_new_tokens": steps + 1}
     model.generate(**call)
     with profile(show=False) as report:
         model.generate(**call)
-    assert report.ranks[0].phases["decode"].forwards == 59
+    assert report.ranks[0].phases["decode"].forwards == steps
 
 
 def test_the_command_refuses_before_it_starts_ranks(tmp_path):

@@ -38,7 +38,7 @@ def advise(ranks: Sequence[RankProfile]) -> list[str]:
         )
     if phase in ("decode", "prefill"):
         advice += _replicas(ranks, shares)
-    return advice or [f"Computation takes {shares['compute']:.0%} of {doing}: little is lost around it."]
+    return advice or [f"Computation takes {shares['compute']:.0%} of {doing}, and no other part stands out."]
 
 
 def _slowest_rank(ranks: Sequence[RankProfile], spent: Sequence[Spent], doing: str) -> Iterator[str]:
@@ -76,6 +76,8 @@ def _about_transfers(rank: RankProfile, spent: Spent) -> str:
 def _about_the_host(rank: RankProfile, phase: str) -> str:
     if phase == "load":
         return "That is building the model, and downloading and reading its files."
+    if phase == "other":
+        return "The block held no load, forward or generate call."
     if phase == "decode" and rank.own_forward:
         return "The model's own forward ran: `hf_dsplugin.why_not_fast` says what kept it off the fast path."
     return "A first call compiles and connects, so profile a later one. Else look at callbacks, or use a larger batch."
