@@ -10,6 +10,7 @@ from unittest.mock import patch
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
+from transformers.utils.hub import hf_api
 
 REPOSITORY = "test/model"
 
@@ -99,6 +100,8 @@ def local_hub(files, cache):
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         addresses = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         with (
+            # First: Transformers makes its client once, and would keep the address of a server that is gone.
+            patch.object(hf_api(), "endpoint", hub.url),
             patch.multiple(constants, **addresses, HF_HUB_CACHE=str(cache), HF_HUB_DISABLE_IMPLICIT_TOKEN=True),
             patch("huggingface_hub.hf_api.api.endpoint", hub.url),
         ):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard, snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BitsAndBytesConfig, LlamaConfig, T5Config
+from transformers.utils.hub import hf_api
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.recipes.card import END, START
@@ -172,6 +173,13 @@ def test_refusals(hub, folder):
     assert "The Hub can't be reached" in refusal("card", REPOSITORY)
 
 
+def test_the_stand_in_leaves_no_client_pointed_at_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+    with local_hub({}, tmp_path) as hub:
+        assert hf_api().endpoint == hub.url
+    assert hf_api().endpoint != hub.url
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -198,13 +206,13 @@ def test_the_ready_cards_are_current(command):
 
 
 def test_smollm2s_card_launches_as_written():
-    snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    snapshot = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     card = (CARDS / "smollm2-135m" / "README.md").read_text()
     shutil.copy(CARDS / "smollm2-135m" / "ds_infer.yaml", ".")
     Path("generate.py").write_text(block(card, "python"))
     program, *arguments = shlex.split(block(card, "sh"))
     with Job("-m", f"{program}.commands.accelerate_cli", *arguments) as job:
-        tokenizer, model = AutoTokenizer.from_pretrained(SMOLLM), AutoModelForCausalLM.from_pretrained(SMOLLM)
+        tokenizer, model = AutoTokenizer.from_pretrained(snapshot), AutoModelForCausalLM.from_pretrained(snapshot)
         # In bf16, sums in another order may change a later token.
         start = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=2)
         job.succeed()
