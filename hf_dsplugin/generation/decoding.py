@@ -61,7 +61,9 @@ def _decode(engine: Engine, request: Request | None, members: Sequence[int], pre
         described, staleness = zip(*group.channel.share(state), strict=True)
         jobs = [Job.of(Entry(**fields)) for fields in described if fields]
         if any(job.entry.assisted and len(job.members) < group.size for job in jobs):
-            raise UnsupportedError("`assistant_model` can't be sent to other ranks: pass it on all of a TP group.")
+            raise UnsupportedError(
+                "`assistant_model` can't be sent to other ranks, so it needs the same call on all of a TP group."
+            )
         stepper = stack.enter_context(_stepper(engine, jobs, staleness, assistant))
         if chooser:
             chooser.sampler.has_kernels = group.device.type == "cuda" and not isinstance(stepper, OwnStepper)
