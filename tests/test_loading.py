@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
+import hf_dsplugin
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.checkpoint import streaming
 from hf_dsplugin.checkpoint.stored import Stored
@@ -201,6 +202,18 @@ def test_a_slow_node_is_waited_for_past_the_timeout_and_named(rank):
     assert rank or "for rank 1 (still working)" in warnings[0]
     model.ds_engine.timeout = 60
     assert_generates_as_stock(model, stock("llama"), **prompts(4), max_new_tokens=3)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@on_ranks(1)
+def test_a_copy_of_a_whole_model_has_weights_of_its_own(rank, quantization):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint("llama"), ds_plugin=DSPlugin(quantization=quantization))
+    call = {**prompts(4), "max_new_tokens": 5}
+    before, twin = model.generate(**call), copy.deepcopy(model)
+    model.model.norm.weight.data.neg_()
+    assert not torch.equal(model.generate(**call), before)
+    assert_equal(twin.generate(**call), before)
+    assert hf_dsplugin.why_not_fast(twin, **call) is None
 
 
 @on_ranks(1)

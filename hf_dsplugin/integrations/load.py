@@ -28,6 +28,7 @@ from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.integrations import entry_points
 from hf_dsplugin.integrations.arguments import check_arguments
+from hf_dsplugin.integrations.copying import Copyable
 from hf_dsplugin.integrations.generate import Generation
 from hf_dsplugin.integrations.partial import mark_partial
 from hf_dsplugin.integrations.quantized import mark_quantized
@@ -248,6 +249,8 @@ class Load:
         if group.size > 1 or self._pager:
             mark_partial(model, engine)
             entry_points.guard(model, engine)
+        else:
+            mix_in(model, Copyable)
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and hasattr(part, "ds_engine"):
                 mix_in(part, Saving)
