@@ -18,7 +18,8 @@ from tests.models import ON_GPU
 DEADLINE = 240 if ON_GPU else 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.models", "transformers.trainer_seq2seq", "pytest"])
+# Importing the trainers starts CUDA, which a fork would then have lost.
+_context.set_forkserver_preload(["tests.models", "pytest", *([] if ON_GPU else ["transformers.trainer_seq2seq"])])
 _pools = {}
 
 
