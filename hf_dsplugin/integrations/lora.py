@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import shutil
 import tempfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -185,6 +186,7 @@ class _Copying:
             twin.__class__ = next(kind for kind in type(original).__mro__ if not _has_our_mixin(kind))
             for name in ("group", "shard", "ds_engine", "ds_path"):
                 vars(twin).pop(name, None)
+            twin._state_dict_pre_hooks, twin._load_state_dict_pre_hooks = OrderedDict(), OrderedDict()  # a slice's
         self.original_module = copy.deepcopy(twin, memo)
         try:
             stock(*args, **kwargs)

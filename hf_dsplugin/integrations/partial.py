@@ -25,7 +25,7 @@ def mark_partial(model: nn.Module, engine: Engine) -> None:
         if tensor.shard.is_split:
             module = model.get_submodule(name.rpartition(".")[0])
             shards = {attribute: part.shard for attribute, part in tensor.parts.items()}
-            module.register_state_dict_pre_hook(partial(_refuse_slices, shards))
+            module.register_state_dict_pre_hook(partial(_refuse_slice, name.rpartition(".")[2]))
             module.register_load_state_dict_pre_hook(partial(_cut_whole_tensors, shards))
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
@@ -35,21 +35,15 @@ def mark_partial(model: nn.Module, engine: Engine) -> None:
                 mix_in(module, _with_whole_attentions(type(module)))  # type: ignore[arg-type]
 
 
-def _holds_slices(module: nn.Module, shards: dict[str, Shard]) -> bool:
-    """PEFT makes whole copies of a module, which have its hooks."""
-    return any(getattr(module, attribute).shape != shard.shape for attribute, shard in shards.items())
-
-
-def _refuse_slices(shards: dict[str, Shard], module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if _holds_slices(module, shards):
-        raise UnsupportedError(
-            f"state_dict would pass this rank's slice of {prefix}{next(iter(shards))} off as the whole. "
-            "Call save_pretrained, or accelerator.get_state_dict, on every rank."
-        )
+def _refuse_slice(name: str, module: nn.Module, prefix: str, keep_vars: bool) -> NoReturn:
+    raise UnsupportedError(
+        f"state_dict would pass this rank's slice of {prefix}{name} off as the whole. "
+        "Call save_pretrained, or accelerator.get_state_dict, on every rank."
+    )
 
 
 def _cut_whole_tensors(shards: dict[str, Shard], module: nn.Module, state: Any, prefix: str, *_: Any) -> None:
-    for attribute, shard in shards.items() if _holds_slices(module, shards) else ():
+    for attribute, shard in shards.items():
         if (given := state.get(prefix + attribute)) is not None and given.shape == shard.shape:
             state[prefix + attribute] = shard.cut(given)
 
