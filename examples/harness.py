@@ -1,5 +1,6 @@
 """Scores a sharded model with lm-evaluation-harness, on three small tasks that need no download.
 
+pip install lm_eval
 accelerate launch --config_file examples/ds_infer.yaml examples/harness.py [MODEL]
 """
 

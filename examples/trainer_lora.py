@@ -1,5 +1,6 @@
 """Trains a LoRA adapter on a model in 8 bits. The launch file says how the model is split, so no call has to.
 
+pip install peft
 accelerate launch --config_file examples/ds_infer.yaml examples/trainer_lora.py [MODEL] [FOLDER]
 """
 

@@ -31,6 +31,7 @@ from hf_dsplugin.integrations.arguments import check_arguments
 from hf_dsplugin.integrations.copying import Copyable
 from hf_dsplugin.integrations.generate import Generation
 from hf_dsplugin.integrations.partial import mark_partial
+from hf_dsplugin.integrations.patching import no_progress_bars
 from hf_dsplugin.integrations.quantized import mark_quantized
 from hf_dsplugin.integrations.saving import Saving
 from hf_dsplugin.integrations.weights import (
@@ -115,7 +116,7 @@ class Load:
             budget = available_bytes(world.device, world.ranks_on_device)
             self._budgets = world.channel.share(min(budget, parse_size(self._settings.max_memory or budget)))
             if world.rank:
-                self._cleanup.enter_context(_no_progress_bars())
+                self._cleanup.enter_context(no_progress_bars())
             result = stock(self._class, *args, **{**kwargs, "device_map": {"": world.device}})
             if not self.is_finished:
                 self._finish(result[0] if isinstance(result, tuple) else result)
@@ -260,14 +261,3 @@ class Load:
 
 def _describe(config: BitsAndBytesConfig | None) -> Any:
     return config and {key: value for key, value in config.to_diff_dict().items() if not key.startswith("_")}
-
-
-@contextlib.contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    enabled = hf_logging.is_progress_bar_enabled()
-    hf_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if enabled:
-            hf_logging.enable_progress_bar()

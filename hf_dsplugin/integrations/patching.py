@@ -6,6 +6,8 @@ from functools import partial, update_wrapper, wraps
 from types import FunctionType
 from typing import Any
 
+from transformers.utils import logging as hf_logging
+
 Stock = Callable[..., Any]  # what a patch stands in for
 
 
@@ -61,3 +63,14 @@ def replaced(owner: object, **values: Any) -> Iterator[None]:
         for name in values:
             own.pop(name, None)
         own.update(before)
+
+
+@contextlib.contextmanager
+def no_progress_bars() -> Iterator[None]:
+    enabled = hf_logging.is_progress_bar_enabled()
+    hf_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            hf_logging.enable_progress_bar()

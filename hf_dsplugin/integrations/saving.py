@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import split_state_dict_into_shards_factory
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+from transformers.utils import logging as hf_logging
 
 from hf_dsplugin.checkpoint.replacing import replacing, weight_files
 from hf_dsplugin.checkpoint.writing import write_safetensors
@@ -19,7 +20,7 @@ from hf_dsplugin.distributed.world import join
 from hf_dsplugin.errors import CheckpointError, RankError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.wholes import State, Wholes
-from hf_dsplugin.integrations.patching import replaced
+from hf_dsplugin.integrations.patching import no_progress_bars, replaced
 from hf_dsplugin.zero3.weights import PagedWeight
 
 WAIT_FOR_OTHERS = 15  # seconds. Many scripts save on rank 0 alone, while the others wait for it in a barrier
@@ -119,7 +120,7 @@ def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], 
                 pass
             return
         with replacing(folder, options["variant"]) as draft:
-            with replaced(model, state_dict=dict):
+            with replaced(model, state_dict=dict), no_progress_bars():
                 stock(draft, state_dict=None)
             _write_weights(model, wholes, draft, options)
 
@@ -141,7 +142,8 @@ def _write_weights(model: Any, wholes: Wholes, draft: Path, options: dict[str, A
         max_shard_size=options["max_shard_size"],
     )
     files = {draft / file: {name: layout[name] for name in names} for file, names in split.filename_to_tensors.items()}
-    write_safetensors(files, as_saved(wholes.layers()))
+    with hf_logging.tqdm(as_saved(wholes.layers()), total=len(layout), desc="Writing weights") as tensors:
+        write_safetensors(files, tensors)
     if split.is_sharded:
         content = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (draft / index).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
