@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedModel,
     modeling_utils,
 )
-from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key, revert_weight_conversion
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from transformers.utils.loading_report import LoadStateDictInfo
 
@@ -122,6 +122,22 @@ def test_is_hf_initialized():
 def test_rename_source_key():
     renaming, known = WeightRenaming("gamma", "weight"), {"model.norm.weight": object()}
     assert rename_source_key("norm.gamma", [renaming], [], "model", known)[0] == "model.norm.weight"
+
+
+def test_weight_conversions_are_kept_if_used_and_reverted_for_saving():
+    model = stock("mixtral")
+    assert model._weight_conversions and all(step.was_used() for step in model._weight_conversions)
+    name = "model.layers.0.mlp.experts.down_proj"
+    reverted = revert_weight_conversion(model, {name: model.get_parameter(name).to("meta")})
+    assert list(reverted) == [f"model.layers.0.block_sparse_moe.experts.{index}.w2.weight" for index in range(4)]
+
+
+def test_save_pretrained_writes_all_but_weights_when_there_are_none(tmp_path):
+    model = build("llama")
+    assert model.should_save_on_this_rank(True) and not model._keys_to_ignore_on_save
+    with patch.object(model, "state_dict", dict):
+        model.save_pretrained(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "generation_config.json"}
 
 
 def test_dot_natural_key():

@@ -1,7 +1,7 @@
 """The inverse of loading: a model's tensors made whole again on its group's first rank, a layer at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ _PIECE_BYTES = 64 << 20  # gathered at a time: the device may have no room for a
 
 
 class Wholes:
-    def __init__(self, model: Any, engine: Engine) -> None:
-        self._engine, self._model = engine, model
+    def __init__(self, model: Any, engine: Engine, left_out: Iterable[str]) -> None:
+        self._engine = engine
         self._planned = {module: path for path, module in engine.modules.items()}  # by identity, as it may be wrapped
-        self._left_out = set(model._keys_to_ignore_on_save or ())
+        self._left_out = set(left_out)
         tensor_of = model.get_parameter_or_buffer
         self._left_out |= {name for name, to in model.all_tied_weights_keys.items() if tensor_of(name) is tensor_of(to)}
         self._layers: dict[str, list[tuple[str, nn.Module]]] = {}

@@ -109,7 +109,7 @@ def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], 
     if engine.group.dp_rank and not (engine.pager and engine.pager.gatherer.group.size > 1):
         return  # the first replica has all that it needs
 
-    wholes = Wholes(model, engine)
+    wholes = Wholes(model, engine, model._keys_to_ignore_on_save or ())
     with engine.together(), engine.group.call(engine.timeout, Patience.UNLIMITED), contextlib.ExitStack() as stack:
         engine.group.meet(None)
         stack.enter_context(engine.weights(0))

@@ -17,8 +17,9 @@ _LINEAR = {Role.GATHERED: layers.GatheredLinear, **dict.fromkeys(SUMMED, layers.
 
 def split_layers(model: nn.Module, plan: Plan, group: Group) -> None:
     for name, tensor in plan.tensors.items():  # what the checkpoint lacked was initialised whole, as stock does it
-        if (value := model.get_parameter_or_buffer(name)).shape == tensor.shard.shape != tensor.shard.local_shape:  # type: ignore[operator]
-            value.data = value.data if tensor.format else tensor.shard.cut(value.data).clone()
+        value = model.get_parameter_or_buffer(name)  # type: ignore[operator]
+        if not tensor.format and value.shape == tensor.shard.shape != tensor.shard.local_shape:
+            value.data = tensor.shard.cut(value.data).clone()
     for attention in plan.attention:
         keep_own_heads(model.get_submodule(attention.path), attention, plan.tp_size, plan.tp_rank)
     module: Any
