@@ -5,9 +5,10 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from filelock import FileLock
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, GenerationConfig
 from transformers.utils import logging
 
 from hf_dsplugin import DSPlugin
@@ -80,6 +81,19 @@ CONFIGS = {
         | {"attention_bias": True, "mlp_bias": True},
     ),
 }
+
+unlike_families = pytest.mark.parametrize(
+    ("family", "auto_class"),
+    [
+        ("gpt2", AutoModelForCausalLM),
+        ("mixtral", AutoModelForCausalLM),
+        ("gemma2", AutoModelForCausalLM),
+        ("mamba", AutoModelForCausalLM),
+        ("switch", AutoModelForSeq2SeqLM),
+        ("t5", AutoModelForSeq2SeqLM),
+        ("bert", AutoModelForMaskedLM),
+    ],
+)
 
 
 def build(name, seed=0, auto_class=AutoModelForCausalLM):

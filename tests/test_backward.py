@@ -8,13 +8,12 @@ from unittest.mock import patch
 import pytest
 import torch
 from accelerate import Accelerator
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 from hf_dsplugin import DSPluginError
 from hf_dsplugin.training.averaging import settle_gradients
 from hf_dsplugin.zero3.pager import Pager
 from tests.callables import Boom
-from tests.models import DEVICE, assert_equal, build, prompts, save, saved
+from tests.models import DEVICE, assert_equal, build, prompts, save, saved, unlike_families
 from tests.ranks import on_ranks
 from tests.sweep import tiny_checkpoint
 from tests.test_faults import assert_fails
@@ -78,18 +77,7 @@ def test_over_gloo(rank, world, tp_size, stage):
     assert_gradients_follow(loaded("deep", plugin), loaded("deep", False), plugin)
 
 
-@pytest.mark.parametrize(
-    ("family", "auto_class"),
-    [
-        ("gpt2", AutoModelForCausalLM),
-        ("mixtral", AutoModelForCausalLM),
-        ("gemma2", AutoModelForCausalLM),
-        ("mamba", AutoModelForCausalLM),
-        ("switch", AutoModelForSeq2SeqLM),
-        ("t5", AutoModelForSeq2SeqLM),
-        ("bert", AutoModelForMaskedLM),
-    ],
-)
+@unlike_families
 @layouts(TP, ZERO)
 @on_ranks()
 def test_other_families(rank, world, tp_size, stage, family, auto_class):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM
 
 from hf_dsplugin import DSPlugin, DSPluginError, why_not_fast
 from hf_dsplugin.checkpoint.stored import Stored
@@ -28,6 +28,7 @@ from tests.models import (
     save,
     saved,
     stock,
+    unlike_families,
 )
 from tests.ranks import on_ranks
 from tests.test_faults import assert_fails, assert_next_call_is_right
@@ -182,18 +183,7 @@ def test_a_rank_reads_only_its_share(rank):
     assert sum(len(rows) * len(columns) for _, rows, columns, _ in slices) < 0.36 * stock("deep").num_parameters()
 
 
-@pytest.mark.parametrize(
-    ("family", "auto_class"),
-    [
-        ("gpt2", AutoModelForCausalLM),
-        ("mixtral", AutoModelForCausalLM),
-        ("gemma2", AutoModelForCausalLM),
-        ("mamba", AutoModelForCausalLM),
-        ("switch", AutoModelForSeq2SeqLM),
-        ("t5", AutoModelForSeq2SeqLM),
-        ("bert", AutoModelForMaskedLM),
-    ],
-)
+@unlike_families
 @on_ranks(2)
 def test_families_that_we_cannot_split(rank, family, auto_class):
     """They bring Conv1D, experts saved one by one, a scaled embedding, weights used by a parent, and tied biases."""
