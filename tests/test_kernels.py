@@ -107,6 +107,7 @@ def test_one_token_attends_as_sdpa_does(rank):
     [
         {},
         {"top_p": 0.3},
+        {"penalty": 1.5, "top_p": 0.02},
         {"top_k": 3, "top_p": 0.0},
         {"temperature": 2.0, "min_p": 0.4},
         {"top_k": 200, "top_p": 0.7},

@@ -2,7 +2,8 @@
 
 `torch.multinomial` holds a race: the token with the largest probability over exponential noise wins. So does this, on
 the same noise. Top-p keeps every token above some score, so it is enough to test the winner: if it falls outside, so
-does everything below it, and the race is held again among the rest.
+does everything below it, and the race is held again among the rest. One lap over the tokens above a winner does both:
+it weighs them, which is the test, and finds the next winner.
 """
 
 import math
@@ -14,6 +15,8 @@ from torch import Tensor
 
 _GROUP = tl.constexpr(32)  # neighbouring tokens, of which the first kernel notes the best score
 _LOWEST = tl.constexpr(-(1 << 31))
+_NO_BAR = tl.constexpr(-(1 << 63))
+_SPREAD_LAPS = 2  # without top-k, many programs run these; a draw needs another with the probability 1 - top_p
 
 
 @triton.jit
@@ -51,10 +54,45 @@ def _ranks(values, token):
     return (_ordered(values).to(tl.int64) << 32) + token
 
 
-@triton.jit(do_not_specialize=["top_k"])
+@triton.jit
+def _race(token, values, noise, peak, bar, log_min_p, V: tl.constexpr):
+    """Of these tokens, those that rank above `bar`: their weight, and the rank of the fastest's pace."""
+    weights = tl.where(_ranks(values, token) > bar, tl.exp(values - peak), 0.0)
+    runs = (weights > 0) & (values - peak >= log_min_p)
+    paces = _ranks(weights / tl.load(noise + token, runs, 1.0), V - token)
+    return tl.sum(weights), tl.max(tl.where(runs, paces, -1))
+
+
+@triton.jit
+def _winner(scores, pace, V: tl.constexpr):
+    """The token with this pace, and the rank of its score."""
+    token = tl.where(pace < 0, 0, V - (pace & 0x7FFFFFFF).to(tl.int32))
+    return token, _ranks(tl.load(scores + token), token)
+
+
+@triton.jit(do_not_specialize=["lap"])
+def _spread_lap(
+    scores, peaks, noise, weights, paces, lap, log_min_p,
+    V: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    row, groups, group = tl.program_id(0).to(tl.int64), tl.cdiv(V, _GROUP), tl.arange(0, GROUPS)
+    scores, results = scores + row * groups * _GROUP, (lap * tl.num_programs(0) + row) * BLOCKS
+    peak = tl.max(tl.load(peaks + row * groups + group, group < groups, -float("inf")))
+    bar = tl.full((), _NO_BAR, tl.int64)
+    if lap > 0:
+        earlier = tl.load(paces + results - tl.num_programs(0) * BLOCKS + tl.arange(0, BLOCKS))
+        bar = _winner(scores, tl.max(earlier), V)[1]
+    token = tl.program_id(1) * (GROUPS * _GROUP // BLOCKS) + tl.arange(0, GROUPS * _GROUP // BLOCKS)
+    values = tl.load(scores + token, token < V, -float("inf"))
+    weight, pace = _race(token, values, noise + row * V, peak, bar, log_min_p, V)
+    tl.store(weights + results + tl.program_id(1), weight)
+    tl.store(paces + results + tl.program_id(1), pace)
+
+
+@triton.jit(do_not_specialize=["top_k", "laps"])
 def _draw(
-    scores, peaks, shortlist, noise, out, top_k, top_p, log_min_p,
-    V: tl.constexpr, HAS_TOP_K: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr,
+    scores, peaks, shortlist, noise, weights, paces, laps, out, top_k, top_p, log_min_p,
+    V: tl.constexpr, HAS_TOP_K: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     row, groups, group = tl.program_id(0).to(tl.int64), tl.cdiv(V, _GROUP), tl.arange(0, GROUPS)
     scores, shortlist, noise = scores + row * groups * _GROUP, shortlist + row * groups, noise + row * V
@@ -82,22 +120,23 @@ def _draw(
                 reached += tl.sum((_ordered(_listed(scores, shortlist, start, count, TILE)[1]) >= trial).to(tl.int32))
             floor = tl.where(reached >= top_k, trial, floor)
 
-    winner, bar, racing = tl.zeros((), tl.int32), tl.full((), -(1 << 63), tl.int64), valid
+    winner, lap, total = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.float32)
+    bar, racing = tl.full((), _NO_BAR, tl.int64), valid
     while racing:
-        best, total = tl.full((), -1, tl.int64), tl.zeros((), tl.float32)
-        for start in range(0, count, TILE):
+        above, best = tl.zeros((), tl.float32), tl.full((), -1, tl.int64)
+        if lap < laps:
+            results = (lap * tl.num_programs(0) + row) * BLOCKS + tl.arange(0, BLOCKS)
+            above, best = tl.sum(tl.load(weights + results)), tl.max(tl.load(paces + results))
+        for start in range(0, tl.where(lap < laps, 0, count), TILE):
             token, values = _listed(scores, shortlist, start, count, TILE)
-            weights = tl.where(_ordered(values) >= floor, tl.exp(values - peak), 0.0)
-            total += tl.sum(weights)
-            runs = (weights > 0) & (values - peak >= log_min_p) & (_ranks(values, token) > bar)
-            paces = _ranks(weights / tl.load(noise + token, runs, 1.0), V - token)
-            best = tl.maximum(best, tl.max(tl.where(runs, paces, -1)))
-        winner = V - (best & 0x7FFFFFFF).to(tl.int32)
-        bar, above = _ranks(tl.load(scores + winner), winner), tl.zeros((), tl.float32)
-        for start in range(0, tl.where(top_p < 1, count, 0), TILE):
-            token, values = _listed(scores, shortlist, start, count, TILE)
-            above += tl.sum(tl.where(_ranks(values, token) > bar, tl.exp(values - peak), 0.0))
-        racing = (above > 0) & (above >= top_p * total)
+            values = tl.where(_ordered(values) >= floor, values, -float("inf"))
+            weight, pace = _race(token, values, noise, peak, bar, log_min_p, V)
+            above, best = above + weight, tl.maximum(best, pace)
+        total, lap = tl.where(lap == 0, above, total), lap + 1
+        is_outside = (above > 0) & (above >= top_p * total)
+        if is_outside:
+            winner, bar = _winner(scores, best, V)
+        racing = is_outside & (top_p < 1)
     tl.store(out + row, tl.where(valid, winner, -1))
 
 
@@ -120,9 +159,14 @@ def sample(
     _score[(rows, triton.cdiv(groups, 32))](
         logits, seen, scores, peaks, logits.stride(0), float(penalty), float(temperature), vocabulary, 32
     )
+    padded, log_min_p = triton.next_power_of_2(groups), math.log(min_p) if min_p else -1e30
+    laps, blocks = 0 if top_k else _SPREAD_LAPS if top_p < 1 else 1, triton.cdiv(padded, 64)
+    weights, paces = (noise.new_empty(_SPREAD_LAPS, rows, blocks, dtype=kind) for kind in (torch.float32, torch.long))
+    for lap in range(laps):
+        _spread_lap[(rows, blocks)](scores, peaks, noise, weights, paces, lap, log_min_p, vocabulary, padded, blocks)
     _draw[(rows,)](
-        scores, peaks, shortlist, noise, out, top_k, float(top_p), math.log(min_p) if min_p else -1e30,
-        vocabulary, top_k > 0, triton.next_power_of_2(groups), 64 if top_k else 256, num_warps=8 if top_k else 16,
+        scores, peaks, shortlist, noise, weights, paces, laps, out, top_k, float(top_p), log_min_p,
+        vocabulary, top_k > 0, padded, blocks, 64 if top_k else 256, num_warps=8 if top_k else 16,
     )  # fmt: skip
     return out
 
