@@ -31,6 +31,8 @@ CALL = {"max_new_tokens": STEPS + 1, "eos_token_id": None}
 
 class Slow(BaseStreamer):
     def put(self, value):
+        if ON_GPU:  # the next step is under way already, and would hide a part of the delay
+            torch.cuda.synchronize()
         time.sleep(DELAY * (value.ndim == 1))  # for each token, and not for the prompt
 
     def end(self):
