@@ -57,6 +57,7 @@ from hf_dsplugin.sharding.layers import mix_in
 from hf_dsplugin.sharding.layout import check_fit, choose_layout
 from hf_dsplugin.sharding.memory import Planner, Resting, available_bytes
 from hf_dsplugin.sharding.plan import Plan, make_plan
+from hf_dsplugin.sharding.survey import Survey
 from hf_dsplugin.sharding.workspace import Workload
 from hf_dsplugin.zero3.loading import load_paged
 from hf_dsplugin.zero3.pager import Pager
@@ -156,11 +157,11 @@ class Load:
         world, stored = self._world, self._stored
         config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
         world.channel.agree({"dtype": load_config.dtype, "quantization": _describe(self._quantization)})
-        world.channel.agree(
-            {"the checkpoint": identify(stored), "attn_implementation": model.config._attn_implementation} | config
-        )
+        if world.size > 1:
+            attention = model.config._attn_implementation
+            world.channel.agree({"the checkpoint": identify(stored), "attn_implementation": attention} | config)
         apply_dtype_plan(model, load_config.dtype_plan)
-        unquantized = make_plan(model, {})
+        unquantized = make_plan(model, {}, found=Survey())  # for names and shapes, whatever the split
         stored = under_model_names(stored, model, unquantized, load_config.weight_mapping)
         missing = weight_formats(model, self._quantization).keys() - stored.keys()
         if new := [name.removesuffix(".weight") for name in missing if may_be_new(model, unquantized.tensors[name])]:
@@ -245,7 +246,7 @@ class Load:
         if isinstance(model, GenerationMixin):
             mix_in(model, Generation)
         engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
-        engine.folders = {tensor.path.parent.resolve() for tensor in self._stored.values()}
+        engine.folders = {path.parent.resolve() for path in {tensor.path for tensor in self._stored.values()}}
         model.ds_engine = service_of(group).engines[engine.number] = engine
         if group.size > 1 or self._pager:
             mark_partial(model, engine)
