@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -98,19 +98,6 @@ class Group:
             return own.copy_(stacked[0])
         self._run("reduce_scatter", own, stacked)
         return own
-
-    def concatenate(self, tensor: Tensor, dim: int, widths: Sequence[int]) -> Tensor:
-        """Joins the first `widths[rank]` entries of each rank's tensor along `dim`."""
-        if self.size == 1:
-            return tensor
-        if tensor.shape[dim] != max(widths):
-            shape, own = list(tensor.shape), widths[self.rank]
-            shape[dim] = max(widths)
-            padded = tensor.new_empty(shape)
-            padded.narrow(dim, 0, own).copy_(tensor.narrow(dim, 0, own))
-            tensor = padded
-        parts = self.all_gather(tensor)
-        return torch.cat([part.narrow(dim, 0, width) for part, width in zip(parts, widths, strict=True)], dim)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Traffic]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.sharding.collectives import joined
+from hf_dsplugin.sharding.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Vocabulary:
 
     def whole(self, logits: Tensor) -> Tensor:
         """Collective. [rows, share] -> [rows, vocabulary]"""
-        return self.group.concatenate(logits, 1, [len(span) for span in self.spans]) if self.is_split else logits
+        return joined(self.group, logits, Shard.of_widths(map(len, self.spans)), 1) if self.is_split else logits
 
     def best(self, logits: Tensor) -> Tensor:
         """Collective. The `argmax` of the whole, for which each rank sends one token and its logit."""

@@ -13,7 +13,7 @@ from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.sharding.collectives import joined
 from hf_dsplugin.sharding.plan import layer_of
 from hf_dsplugin.sharding.shard import Shard
-from hf_dsplugin.zero3.weights import PagedWeight
+from hf_dsplugin.zero3.weights import PagedWeight, values_of
 
 State = dict[str, Tensor]  # as in a `state_dict`
 
@@ -80,7 +80,7 @@ def _empty(like: Tensor, shard: Shard) -> Tensor:
 
 
 def _gather(held: Tensor, shard: Shard, group: Group) -> Tensor:
-    own = held.fetch() if isinstance(held, PagedWeight) else held.detach()
+    own = values_of(held)
     keeps = group.rank == group.dp_rank == 0
     if not shard.is_split:
         return own.to("cpu", copy=isinstance(held, PagedWeight)) if keeps else _empty(own, shard)

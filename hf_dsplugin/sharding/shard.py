@@ -24,6 +24,12 @@ class Shard:
     sections: tuple[Spans, ...] = ()  # along `dim`; none: not split
     rank: int = 0
 
+    @classmethod
+    def of_widths(cls, widths: Iterable[int]) -> "Shard":
+        """For joining a vector of which the ranks hold so many elements each, in their order."""
+        spans = _end_to_end(widths)
+        return cls((spans[-1].stop,), 0, (spans,))
+
     @property
     def is_split(self) -> bool:
         return any(len(set(spans)) > 1 for spans in self.sections)
@@ -83,10 +89,13 @@ class Shard:
         return torch.cat(pieces, dim) if pieces else parts[0]
 
 
+def _end_to_end(lengths: Iterable[int]) -> Spans:
+    return tuple(range(*bounds) for bounds in pairwise(accumulate(lengths, initial=0)))
+
+
 def split_evenly(size: int, parts: int) -> tuple[range, ...]:
     """Consecutive ranges whose lengths differ by at most one, the longer ones first."""
-    lengths = (size // parts + (part < size % parts) for part in range(parts))
-    return tuple(range(*bounds) for bounds in pairwise(accumulate(lengths, initial=0)))
+    return _end_to_end(size // parts + (part < size % parts) for part in range(parts))
 
 
 def scale(spans: tuple[range, ...], unit: int) -> tuple[range, ...]:

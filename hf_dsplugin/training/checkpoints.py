@@ -22,7 +22,7 @@ from hf_dsplugin.quantization.four_bit import FourBitLinear
 from hf_dsplugin.quantization.int8 import Int8Linear
 from hf_dsplugin.training.optimizers import is_per_element
 from hf_dsplugin.training.placement import Placement, Placements
-from hf_dsplugin.zero3.weights import PagedWeight
+from hf_dsplugin.zero3.weights import PagedWeight, values_of
 
 VERSION = 1  # of an optimizer's folder
 _DESCRIPTION = "optimizer.json"
@@ -89,8 +89,7 @@ def save_module(model: nn.Module, folder: Path, writes: bool) -> None:
 
 
 def whole_value(placement: Placement) -> Tensor:
-    weight = placement.parameter
-    return placement.join(weight.fetch() if isinstance(weight, PagedWeight) else weight.detach())
+    return placement.join(values_of(placement.parameter))
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.sharding.collectives import joined
 from hf_dsplugin.sharding.shard import Shard, distinct_widths
 from hf_dsplugin.zero3.weights import PagedWeight
 
@@ -56,7 +57,7 @@ class Placement:
         return self.join(own)
 
     def join(self, own_slice: Tensor) -> Tensor:
-        return self.shard.join(self.peers.all_gather(self.shard.padded(own_slice))) if self.peers else own_slice
+        return joined(self.peers, own_slice, self.shard, self.shard.dim) if self.peers else own_slice
 
     def without_repeats(self, own: Tensor) -> Tensor:
         """`own`, with zeros where a rank before this one has the same elements, as of a replicated KV head."""

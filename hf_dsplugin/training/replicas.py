@@ -15,6 +15,8 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.distributed.world import World
 from hf_dsplugin.errors import DisagreementError, RankError, UnsupportedError
+from hf_dsplugin.sharding.collectives import joined
+from hf_dsplugin.sharding.shard import Shard
 
 
 class Replicas:
@@ -80,8 +82,8 @@ class Replicas:
         shapes = self._shapes(rows, 0, "gather")
         data = rows.to(group.device).contiguous().view(-1).view(torch.uint8)  # a transport knows only some dtypes
         sizes = [torch.Size(shape).numel() * rows.itemsize for shape in shapes]
-        joined = group.concatenate(data, 0, sizes) if any(sizes) else data
-        return joined.view(rows.dtype).view(sum(shape[0] for shape in shapes), *rows.shape[1:]).to(tensor.device)
+        whole = joined(group, data, Shard.of_widths(sizes), 0) if any(sizes) else data
+        return whole.view(rows.dtype).view(sum(shape[0] for shape in shapes), *rows.shape[1:]).to(tensor.device)
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Inside `call`. Each replica's value."""

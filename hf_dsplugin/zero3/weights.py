@@ -263,6 +263,11 @@ class _LookUp(torch.autograd.Function):
         return None, None, None, None
 
 
+def values_of(weight: Tensor) -> Tensor:
+    """This rank's slice, wherever it rests."""
+    return weight.fetch() if isinstance(weight, PagedWeight) else weight.detach()
+
+
 def _pass_on(weight: Any) -> None:
     """A custom autograd function is given the stand-in itself, so its gradient arrives where any leaf's does."""
     slot: Any = Tensor.grad
