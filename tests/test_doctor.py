@@ -250,3 +250,14 @@ def test_a_node_that_never_comes(monkeypatch):
         monkeypatch.setenv(name, str(value))
     status, output = run("doctor", "--timeout", 1)
     assert status == 4 and "error Rank 0 gave up on rank 1 at timeout=1 s. cure Start" in words(output)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_port_where_no_job_answers(listens):
+    with socket.socket() as other_program:
+        other_program.bind(("127.0.0.1", 0))
+        if listens:
+            other_program.listen()
+        place = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": other_program.getsockname()[1]}
+        with Job("-m", "hf_dsplugin.cli", "doctor", "--timeout", 1, **place) as job:
+            assert job.finish() == 4 and "no job answered there within timeout=1 s" in words(job.out)

@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import socket
+import threading
 import time
 import zlib
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +20,7 @@ from hf_dsplugin.errors import RankError, SettingError
 logger = logging.getLogger("hf_dsplugin")
 
 ALL_MUST_LOAD = "Every rank must call from_pretrained."
+_GRACE_SECONDS = 600  # a thread that came back from PyTorch while Python exits would abort the process
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -42,13 +45,29 @@ def open_store(rank: int, timeout: float) -> dist.Store:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            store = dist.TCPStore(
-                host, port, is_master=serves, timeout=timedelta(seconds=timeout), wait_for_workers=False
-            )
-        except dist.DistError as error:
+            store = _connect(host, port, serves, timeout)
+        except (dist.DistError, TimeoutError) as error:
             what = "wait for the others" if serves else "meet rank 0"
-            raise RankError(f"Rank {rank} can't {what} at {host}:{port}: {error}") from None
+            reason = str(error) or f"no job answered there within timeout={timeout:g} s."
+            raise RankError(f"Rank {rank} can't {what} at {host}:{port}: {reason}") from None
     return dist.PrefixStore(f"hf_dsplugin/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _connect(host: str, port: int, serves: bool, timeout: float) -> dist.TCPStore:
+    """TCPStore overruns its own timeout, and waits for ever on another program's port. So a thread does the waiting."""
+    opened: Future[dist.TCPStore] = Future()
+    patience = timedelta(seconds=timeout + _GRACE_SECONDS)
+
+    def connect() -> None:
+        try:
+            opened.set_result(dist.TCPStore(host, port, is_master=serves, timeout=patience, wait_for_workers=False))
+        except Exception as error:
+            opened.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True, name="dsplugin-connect").start()
+    store = opened.result(timeout)
+    store.set_timeout(timedelta(seconds=timeout))
+    return store
 
 
 def serve_store(address: str) -> dist.TCPStore:
