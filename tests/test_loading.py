@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 import hf_dsplugin
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.checkpoint import streaming
-from hf_dsplugin.checkpoint.stored import Stored
+from hf_dsplugin.checkpoint.stored import Files, Stored
 from hf_dsplugin.distributed import channel
 from hf_dsplugin.integrations import load as load_module
 from tests.models import (
@@ -77,7 +77,7 @@ def test_a_rank_reads_and_holds_exactly_its_slices(rank, dtype):
     assert sum(storages.values()) == plan.weight_bytes == model.get_memory_footprint(return_buffers=False)
     assert model.get_memory_footprint() < 0.36 * stock("llama").get_memory_footprint()
     slices = [call.args for call in read.call_args_list if call.args[0].dtype != torch.uint8]  # not the samples
-    assert sum(len(rows) * len(columns) for _, rows, columns, _ in slices) == plan.weight_bytes // dtype.itemsize
+    assert sum(len(rows) * len(columns) for _, rows, columns, *_ in slices) == plan.weight_bytes // dtype.itemsize
 
 
 @on_ranks(2)
@@ -229,7 +229,8 @@ def test_stored_experts_read_as_one_stack():
     experts = [Stored("", Path(), torch.int64, (2, 3), block.contiguous) for block in torch.arange(24).view(4, 2, 3)]
     stack = Stored("", Path(), torch.int64, (2, 4, 3), tuple(experts))
     assert_equal(stack.read_whole(), torch.arange(24).view(2, 4, 3))
-    piece = stack.read(range(1, 7), range(1, 3), torch.empty(96, dtype=torch.uint8))
+    piece = torch.empty(6, 2, dtype=torch.int64)
+    stack.read(range(1, 7), range(1, 3), piece.view(torch.uint8).numpy(), Files())
     assert_equal(piece, torch.arange(24).view(8, 3)[1:7, 1:])
 
 
@@ -238,7 +239,7 @@ def test_experts_are_sliced_before_they_are_stacked_and_may_come_stacked(rank):
     with patch.object(Stored, "read", autospec=True, side_effect=Stored.read) as read:
         model = load(checkpoint("mixtral"), 2, dtype=torch.bfloat16)
     reads = [call.args for call in read.call_args_list if call.args[0].dtype == torch.float32]
-    from_files = sum(len(rows) * len(columns) for stored, rows, columns, _ in reads if isinstance(stored.source, int))
+    from_files = sum(len(rows) * len(columns) for stored, rows, columns, *_ in reads if isinstance(stored.source, int))
     assert from_files == model.num_parameters() < 0.52 * stock("mixtral").num_parameters()
     stacked = saved("stacked", lambda folder: save(build("mixtral"), folder, save_original_format=False))
     assert_generates_as_stock(load(stacked, 2), stock("mixtral"), **prompts(4), max_new_tokens=4)

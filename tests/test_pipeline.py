@@ -85,7 +85,7 @@ def test_the_model_is_never_loaded_whole(rank):
     ):
         pipe = pipeline("text-generation", model=chat_model(), model_kwargs={"ds_plugin": plugin_for(1, 3)})
     slices = [call.args for call in read.call_args_list if call.args[0].dtype != torch.uint8]
-    assert sum(len(rows) * len(columns) for _, rows, columns, _ in slices) < 0.6 * pipe.model.num_parameters()
+    assert sum(len(rows) * len(columns) for _, rows, columns, *_ in slices) < 0.6 * pipe.model.num_parameters()
     pipe.tokenizer.save_pretrained(shared_folder() / str(rank))
 
 

@@ -180,7 +180,7 @@ def test_a_rank_reads_only_its_share(rank):
     with patch.object(Stored, "read", autospec=True, side_effect=Stored.read) as read:
         paged(checkpoint("deep"))
     slices = [call.args for call in read.call_args_list if call.args[0].dtype != torch.uint8]
-    assert sum(len(rows) * len(columns) for _, rows, columns, _ in slices) < 0.36 * stock("deep").num_parameters()
+    assert sum(len(rows) * len(columns) for _, rows, columns, *_ in slices) < 0.36 * stock("deep").num_parameters()
 
 
 @unlike_families

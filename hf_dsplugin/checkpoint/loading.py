@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hf_dsplugin.checkpoint.buffers import new_vector
 from hf_dsplugin.checkpoint.sources import Source
 from hf_dsplugin.checkpoint.stored import Stored
 from hf_dsplugin.checkpoint.streaming import Streamer, Transfer
@@ -93,7 +94,7 @@ class Loader:
             for attribute, part in members[0].parts.items():
                 shapes = [member.parts[attribute].shard.local_shape for member in members]
                 sizes = [math.prod(shape) for shape in shapes]
-                memory = torch.empty(sum(sizes), dtype=part.dtype, device=self._group.device)
+                memory = new_vector(sum(sizes), part.dtype, self._group.device)
                 for name, shape, piece in zip(pack, shapes, memory.split(sizes), strict=True):
                     loaded.setdefault(name, {})[attribute] = piece.view(shape).detach()
             return ((member, loaded[member.name]) for member in members)

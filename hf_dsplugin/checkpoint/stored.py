@@ -1,5 +1,6 @@
 """The tensors in a checkpoint's files, readable a piece at a time."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -9,7 +10,6 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -70,38 +70,37 @@ class Stored:
             raise CheckpointError(f"{self.name} in {self.path} has {self.nbytes} bytes; the model needs {view.nbytes}.")
         return view
 
-    def read(self, rows: range, columns: range, buffer: Tensor) -> Tensor:
-        """Fills the start of a byte buffer, and returns that as [rows, columns]."""
+    def read(self, rows: range, columns: range, out: np.ndarray, files: "Files") -> None:
+        """Fills `out`, which is [rows, the columns' bytes]."""
         itemsize = self.dtype.itemsize
         row_bytes, wanted = self.width * itemsize, slice(columns.start * itemsize, columns.stop * itemsize)
-        out = buffer[: len(rows) * len(columns) * itemsize].view(len(rows), -1)
         if isinstance(self.source, tuple):
             height = self.source[0].nbytes // row_bytes
             for index in range(rows.start // height, -(-rows.stop // height)):
                 top, piece = index * height, self.source[index].viewed_as((height, self.width), self.dtype)
                 inside = range(max(rows.start, top) - top, min(rows.stop, top + height) - top)
-                piece.read(inside, columns, out[top + inside.start - rows.start :].view(-1))
-            return out.view(self.dtype)
+                piece.read(inside, columns, out[top + inside.start - rows.start :][: len(inside)], files)
+            return
         if callable(self.source):
-            out.copy_(self.source().reshape(-1).view(torch.uint8).view(-1, row_bytes)[rows.start : rows.stop, wanted])
-            return out.view(self.dtype)
+            whole = self.source().reshape(-1).view(torch.uint8).view(-1, row_bytes)
+            out[:] = whole.numpy()[rows.start : rows.stop, wanted]
+            return
 
         start, length = self.source + rows.start * row_bytes, len(rows) * row_bytes
         try:
-            with self.path.open("rb") as file:
-                if self.version not in ((), _version(file)):
-                    raise OSError("the file has changed since the model was loaded")
-                if len(columns) == self.width:
-                    file.seek(start)
-                    if file.readinto(out.numpy()) != length:  # type: ignore[arg-type]
+            file = files.descriptor(self)
+            if len(columns) == self.width:
+                rest = out.data.cast("B")
+                while rest:  # a call reads at most 2 GiB
+                    if not (count := os.preadv(file, [rest], start + length - len(rest))):
                         raise OSError("the file ends early")
-                else:  # one mapping copies just our columns, where reading would take a call for each row
-                    lead = start % mmap.ALLOCATIONGRANULARITY
-                    with mmap.mmap(file.fileno(), lead + length, prot=mmap.PROT_READ, offset=start - lead) as pages:
-                        out.numpy()[:] = np.ndarray((len(rows), row_bytes), np.uint8, pages, lead)[:, wanted]
+                    rest = rest[count:]
+            else:  # one mapping copies just our columns, where reading would take a call for each row
+                lead = start % mmap.ALLOCATIONGRANULARITY
+                with mmap.mmap(file, lead + length, prot=mmap.PROT_READ, offset=start - lead) as pages:
+                    out[:] = np.ndarray((len(rows), row_bytes), np.uint8, pages, lead)[:, wanted]
         except (OSError, ValueError) as error:
             raise CheckpointError(f"Can't read {self.name} from {self.path}: {error}") from None
-        return out.view(self.dtype)
 
     def read_bytes(self, span: range) -> bytes:
         return self._read_span(span).numpy().tobytes()
@@ -119,11 +118,30 @@ class Stored:
 
     def _read_span(self, span: range) -> Tensor:
         buffer = torch.empty(len(span), dtype=torch.uint8, device="cpu")
-        return self.viewed_as((self.nbytes,), torch.uint8).read(span, range(1), buffer).view(-1) if span else buffer
+        if span:
+            with Files() as files:
+                self.viewed_as((self.nbytes,), torch.uint8).read(span, range(1), buffer.numpy()[:, None], files)
+        return buffer
 
 
-def _version(file: BinaryIO) -> tuple[int, ...]:
-    status = os.fstat(file.fileno())
+class Files(contextlib.ExitStack):
+    """Keeps files open over several reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._descriptors: dict[Path, int] = {}
+
+    def descriptor(self, stored: Stored) -> int:
+        if stored.path not in self._descriptors:
+            self.callback(os.close, file := os.open(stored.path, os.O_RDONLY))
+            if stored.version not in ((), _version(file)):
+                raise OSError("the file has changed since the model was loaded")
+            self._descriptors[stored.path] = file
+        return self._descriptors[stored.path]
+
+
+def _version(file: int) -> tuple[int, ...]:
+    status = os.fstat(file)
     return status.st_size, status.st_mtime_ns
 
 
@@ -145,7 +163,7 @@ def _list_safetensors(path: Path) -> list[Stored]:
     with safe_open(path, framework="np"), path.open("rb") as file:  # the library validates, but hides the offsets
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
-        start, version = file.tell(), _version(file)
+        start, version = file.tell(), _version(file.fileno())
         return [
             Stored(name, path, DTYPES[entry["dtype"]], tuple(entry["shape"]), start + entry["data_offsets"][0], version)
             for name, entry in header.items()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hf_dsplugin.checkpoint.buffers import new_buffer, pinned_buffer
 from hf_dsplugin.sharding.blocks import Slot
-from hf_dsplugin.zero3.buffers import new_buffer, pinned_buffer
 
 if TYPE_CHECKING:
     from hf_dsplugin.zero3.pager import Pager

@@ -9,10 +9,10 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from hf_dsplugin.checkpoint.buffers import BufferPool, new_buffer
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.blocks import Block
 from hf_dsplugin.sharding.memory import available_bytes, streaming_buffers
-from hf_dsplugin.zero3.buffers import BufferPool, new_buffer
 from hf_dsplugin.zero3.gathering import Gatherer
 from hf_dsplugin.zero3.gradients import Gradients
 from hf_dsplugin.zero3.recall import Recall

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hf_dsplugin.checkpoint.buffers import new_buffer, pinned_buffer
 from hf_dsplugin.checkpoint.loading import Loader
 from hf_dsplugin.checkpoint.stored import Stored
 from hf_dsplugin.checkpoint.streaming import Transfer
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DoesNotFitError
 from hf_dsplugin.sharding.blocks import Block
-from hf_dsplugin.zero3.buffers import new_buffer, pinned_buffer
 
 # The bytes themselves, or what reads them from disk into their place in a block's buffer.
 Share = Tensor | Callable[[Tensor], None]

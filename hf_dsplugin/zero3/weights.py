@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_dsplugin.checkpoint.buffers import new_buffer
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.blocks import Slot
 from hf_dsplugin.sharding.layers import check_token_ids
-from hf_dsplugin.zero3.buffers import new_buffer
 from hf_dsplugin.zero3.gradients import Trained
 from hf_dsplugin.zero3.pager import Pager
 

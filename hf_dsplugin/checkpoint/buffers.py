@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_HUGE_PAGE = 2 << 20
+
 
 def _map(nbytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, max(1, nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -20,6 +22,12 @@ def new_buffer(nbytes: int, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     return torch.from_numpy(np.frombuffer(_map(nbytes), np.uint8, nbytes))
+
+
+def new_vector(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if length * dtype.itemsize < _HUGE_PAGE:
+        return torch.empty(length, dtype=dtype, device=device)
+    return new_buffer(length * dtype.itemsize, device).view(dtype)
 
 
 def pinned_buffer(nbytes: int) -> Tensor:
