@@ -3,7 +3,7 @@
 from unittest.mock import patch
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.checkpoint.streaming import Streamer
@@ -11,8 +11,9 @@ from hf_dsplugin.cli.options import empty
 from hf_dsplugin.quantization.config import named_config, weight_formats
 from hf_dsplugin.sharding.memory import Planner
 from hf_dsplugin.sharding.workspace import Workload
-from tests.models import assert_generates_as_stock, checkpoint, prompts, stock
+from tests.models import assert_generates_as_stock, checkpoint, prompts, save, saved, stock
 from tests.ranks import on_ranks
+from tests.tiny import tiny_model
 
 
 def load_within(budget, **settings):
@@ -39,10 +40,18 @@ def test_what_cannot_fit_is_refused_everywhere_before_reading(rank):
     assert not run.called
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
+def gpt2_of_whole_blocks():
+    """Its Conv1D layers keep their weights transposed, until they are quantized."""
+    config = GPT2Config(vocab_size=200, n_positions=64, n_embd=192, n_layer=1, n_head=3)
+    return saved("gpt2-blocks", lambda folder: save(tiny_model(AutoModelForCausalLM, config), folder))
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "nf4"])
+@pytest.mark.parametrize("transposed", [False, True])
 @on_ranks(3)
-def test_weights_are_predicted_from_the_config_alone(rank, quantization):
-    shapes, config = empty(checkpoint("blocks"), "auto"), named_config(None if quantization == "none" else quantization)
-    need = Planner(shapes, weight_formats(shapes, config), [""] * 3, [0] * 3).needs(3, Workload())[rank]
-    _, model = load_within(1000, tp_size=3, quantization=None if quantization == "none" else quantization)
-    assert model.get_memory_footprint() == need.resident
+def test_weights_are_predicted_from_the_config_alone(rank, transposed, quantization):
+    path = gpt2_of_whole_blocks() if transposed else checkpoint("blocks")
+    shapes = empty(path, "auto")
+    planner = Planner(shapes, weight_formats(shapes, named_config(quantization)), [""] * 3, [0] * 3)
+    model = AutoModelForCausalLM.from_pretrained(path, ds_plugin=DSPlugin(3, quantization=quantization))
+    assert model.get_memory_footprint() == planner.needs(3, Workload())[rank].resident

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple, Protocol
@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.architectures import Architecture, Role, family_of
@@ -140,6 +141,11 @@ def make_plan(
         if own := dict(shards_of(model, path, role, found.attention.get(path), tp_size, tp_rank)):
             roles[path] = role
             shards |= own
+
+    for name in formats:
+        if isinstance(module := model.get_submodule(name.rpartition(".")[0]), Conv1D):  # a load makes it linear
+            stored = shards.get(name, Shard(tuple(module.weight.shape), 1))
+            shards[name] = replace(stored, shape=stored.shape[::-1], dim=1 - stored.dim)
 
     ties = model.all_tied_weights_keys
     for target, source in ties.items():  # BERT's head has its bias under a second name
