@@ -37,6 +37,7 @@ def written(name="ds_infer.yaml"):
         (["--context-length", 100_000], Settings(4)),
         (["--dtype", "float32"], Settings(4)),
         (["--quantization", "NF4", "--max-memory", "30 GiB"], Settings(2, quantization="nf4", max_memory="30gib")),
+        (["--max-memory", 30 << 30], Settings(8, max_memory=30 << 30)),
         (["--zero-stage", 3], Settings(1, zero_stage=3)),
         (["--tp-size", 8, "--zero-stage", 3, "--offload", "disk"], Settings(8, zero_stage=3, offload="disk")),
     ],

@@ -45,14 +45,16 @@ def settings(
     max_memory: str | None = None,
 ) -> dict[str, Any]:
     """The plugin's settings, for the options that were given."""
+    budget: int | str | None = None
     if max_memory is not None:
-        _size("--max-memory", max_memory)
+        nbytes = _size("--max-memory", max_memory)
+        budget = nbytes if max_memory.strip().isdecimal() else "".join(max_memory.split())
     given = {
         "tp_size": tp_size,
         "quantization": quantization,
         "zero_stage": zero_stage and int(zero_stage),
         "offload": offload,
-        "max_memory": max_memory and "".join(max_memory.split()),
+        "max_memory": budget,
     }
     return {name: None if value == "none" else value for name, value in given.items() if value is not None}
 
