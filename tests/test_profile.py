@@ -228,6 +228,13 @@ def test_advice(ranks, expected):
     assert len(advice) == len(expected) and all(part in line for part, line in zip(expected, advice, strict=True))
 
 
+def test_replicas_do_not_cure_a_slow_host():
+    slow, *others = four_a40s(0.05, 0.05, 0.9)
+    waiting = {"decode": replace(slow.phases["decode"], waiting=0.9, host=0)}
+    advice = advise([slow, *(replace(rank, phases=waiting) for rank in others)])
+    assert "a single request would take about 1.1 times as long" in advice[-1]
+
+
 @pytest.mark.gpu
 def test_the_command_starts_its_ranks(tmp_path):
     command = ["profile", checkpoint("llama"), "--tp-size", 2, "--batch-size", 2, "--new-tokens", 6, "--json"]

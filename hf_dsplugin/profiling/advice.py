@@ -37,7 +37,7 @@ def advise(ranks: Sequence[RankProfile]) -> list[str]:
             f"A larger batch gets more tokens from the same reading{fewer_bytes}."
         )
     if phase in ("decode", "prefill"):
-        advice += _replicas(ranks, shares)
+        advice += _replicas(ranks, min(spent, key=lambda own: own.waiting))
     return advice or [f"Computation takes {shares['compute']:.0%} of {doing}, and no other part stands out."]
 
 
@@ -83,8 +83,8 @@ def _about_the_host(rank: RankProfile, phase: str) -> str:
     return "A first call compiles and connects, so profile a later one. Else look at callbacks, or use a larger batch."
 
 
-def _replicas(ranks: Sequence[RankProfile], shares: dict[str, float]) -> Iterator[str]:
-    """Fewer ranks would do the same computation between them, beside the same host time."""
+def _replicas(ranks: Sequence[RankProfile], slowest: Spent) -> Iterator[str]:
+    """Fewer ranks would do the same computation between them, beside the slowest rank's host time and waits."""
     models = [rank.model for rank in ranks if rank.model]
     if not models or models[0].paged:
         return
@@ -93,7 +93,7 @@ def _replicas(ranks: Sequence[RankProfile], shares: dict[str, float]) -> Iterato
     size = next((size for size in range(1, tp_size) if tp_size % size == 0 and whole / size <= capacity), None)
     if size is None:
         return
-    slowdown = shares["compute"] * tp_size / size + shares["host"] + (size > 1) * shares["transfer"]
+    slowdown = 1 + (slowest.compute * (tp_size / size - 1) - (size == 1) * slowest.transfer) / slowest.wall
     gain, unit = tp_size / size / slowdown, "card" if ranks[0].on_gpu else "rank"
     fits = f"This model fits on one {unit}" if size == 1 else f"This model fits on {size} {unit}s"
     if gain < _WORTHWHILE:
