@@ -117,6 +117,7 @@ def interfaces(*names, megabits=0):
         ([machine(A40, A40, shared_memory=64 << 20)], "warning", "/dev/shm has 64 MiB free"),
         ([machine(H100, H100, link="NV", settings={"NCCL_P2P_DISABLE": "1"})], "warning", "keeps NVLink unused"),
         ([machine(A40, settings={"NCCL_SOCKET_IFNAME": "=eth"})], "warning", "matches no interface"),
+        ([machine(A40, settings={"GLOO_SOCKET_IFNAME": "eth0,eth"})], "error", "names eth, which is no interface"),
         ([machine(A40), machine(A40, interfaces=interfaces("eth0", "wg0"))], "note", "Node 1: NCCL has several"),
         ([machine(A40, interfaces=interfaces("eth0", megabits=1000))] * 2, "note", "runs at 1 Gbit/s"),
         ([machine(A40), machine(A40, A40)], "warning", "the number of GPUs: 1 on node 0, 2 on node 1"),

@@ -4,17 +4,17 @@ import json
 import logging
 import os
 import socket
-import threading
 import time
 import zlib
-from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from hf_dsplugin.distributed import channel
+from hf_dsplugin.distributed.backends import in_background
 from hf_dsplugin.errors import RankError, SettingError
 
 logger = logging.getLogger("hf_dsplugin")
@@ -55,17 +55,9 @@ def open_store(rank: int, timeout: float) -> dist.Store:
 
 def _connect(host: str, port: int, serves: bool, timeout: float) -> dist.TCPStore:
     """TCPStore overruns its own timeout, and waits for ever on another program's port. So a thread does the waiting."""
-    opened: Future[dist.TCPStore] = Future()
     patience = timedelta(seconds=timeout + _GRACE_SECONDS)
-
-    def connect() -> None:
-        try:
-            opened.set_result(dist.TCPStore(host, port, is_master=serves, timeout=patience, wait_for_workers=False))
-        except Exception as error:
-            opened.set_exception(error)
-
-    threading.Thread(target=connect, daemon=True, name="dsplugin-connect").start()
-    store = opened.result(timeout)
+    connect = partial(dist.TCPStore, host, port, is_master=serves, timeout=patience, wait_for_workers=False)
+    store = in_background(connect).result(timeout)
     store.set_timeout(timedelta(seconds=timeout))
     return store
 

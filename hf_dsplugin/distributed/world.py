@@ -18,6 +18,7 @@ from hf_dsplugin.distributed.links import Header, Link, connect_all
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.distributed.routes import routes_for, sharing_a_gpu
 from hf_dsplugin.distributed.trial import Party, Seat
+from hf_dsplugin.errors import RankError
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -99,7 +100,11 @@ class World:
                     self.route = preflight.choose_route(self.party(), self.nodes)
         if self._owns_process_group:  # for the user's own `dist.barrier()`; we run nothing on it
             backend = "cpu:gloo,cuda:nccl" if self.route.can_capture else "gloo"
-            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
+            try:
+                dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
+            except RuntimeError as error:
+                cause = f"Rank {self.rank} can't start its process group: {error}"
+                raise RankError(f"{cause}\n`hf-dsplugin doctor` checks the network's settings.") from None
         self._is_prepared = True
 
     def tp_group(self, mesh: Mesh) -> Group:

@@ -131,6 +131,10 @@ def _network(node: Node, nodes: int) -> Iterator[Finding]:
     if chosen and not any(_selects(chosen, entry["name"]) for entry in node["interfaces"]):
         text = f"NCCL_SOCKET_IFNAME={chosen} matches no interface that is up ({_listed(names)})."
         yield Finding("warning", "interface", text, cure if nodes > 1 else "Unset it.")
+    for name in filter(None, node["settings"].get("GLOO_SOCKET_IFNAME", "").split(",")):
+        if name not in (entry["name"] for entry in node["interfaces"]):
+            text = f"GLOO_SOCKET_IFNAME names {name}, which is no interface that is up ({_listed(names)})."
+            yield Finding("error", "interface", text, cure if nodes > 1 else "Unset it.")
     if nodes == 1:
         return
     if not chosen and len([name for name in names if not name.startswith("docker")]) > 1:
