@@ -77,6 +77,15 @@ def test_each_rank_gets_the_results_for_its_own_inputs(rank, world, tp_size, sta
     assert pipe(own * rank, **GREEDY) == (oracle(own * rank, **GREEDY) if rank else [])
 
 
+@layouts(TP, ZERO)
+@on_ranks()
+def test_an_assistant_that_the_pipeline_loads_is_another_model(rank, world, tp_size, stage):
+    plugin = plugin_for(tp_size, stage)
+    pipe = pipeline("text-generation", chat_model(), assistant_model=chat_model("qwen2"), ds_plugin=plugin)
+    assert pipe(TEXTS[2], **GREEDY) == stock_pipe("text-generation", chat_model())(TEXTS[2], **GREEDY)
+    assert pipe.assistant_model.config.model_type == "qwen2"
+
+
 @on_ranks(2)
 def test_the_model_is_never_loaded_whole(rank):
     with (

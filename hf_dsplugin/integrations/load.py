@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 import os
 import zlib
@@ -66,6 +67,7 @@ from hf_dsplugin.zero3.weights import install_stand_ins
 logger = logging.getLogger("hf_dsplugin")
 
 _LOCAL_CONFIG_KEYS = ("_name_or_path", "transformers_version", "_commit_hash")
+_load_numbers = itertools.count(1)
 
 
 def empty_model(model_class: Any, config: PreTrainedConfig, dtype: Any) -> Any:
@@ -116,6 +118,7 @@ class Load:
             world.channel.patience = Patience.UNLIMITED
             budget = available_bytes(world.device, world.ranks_on_device)
             self._budgets = world.channel.share(min(budget, parse_size(self._settings.max_memory or budget)))
+            self._number = world.channel.share(next(_load_numbers))[0]  # what the ranks call the model
             if world.rank:
                 self._cleanup.enter_context(no_progress_bars())
             result = stock(self._class, *args, **{**kwargs, "device_map": {"": world.device}})
@@ -212,7 +215,7 @@ class Load:
             if self._resting.applies(mesh.dp_size):
                 holders, budget = world.dp_group(mesh, replicas > 1), self._budgets[world.rank]
                 self._pager = load_paged(
-                    model, sources.found, loader, world, holders, self._settings, budget, self._folder
+                    model, self._number, sources.found, loader, world, holders, self._settings, budget, self._folder
                 )
             else:
                 for name, parts in loader.load(sources.found).items():
@@ -245,7 +248,7 @@ class Load:
                 )
         if isinstance(model, GenerationMixin):
             mix_in(model, Generation)
-        engine = Engine(self._world.channel.number, model, plan, group, self._settings, self._pager)
+        engine = Engine(self._number, model, plan, group, self._settings, self._pager)
         engine.folders = {path.parent.resolve() for path in {tensor.path for tensor in self._stored.values()}}
         model.ds_engine = service_of(group).engines[engine.number] = engine
         if group.size > 1 or self._pager:
