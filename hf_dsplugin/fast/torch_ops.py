@@ -1,6 +1,6 @@
 """The fused decoder's operations in PyTorch: the CPU's fast path, and the definition of what the kernels compute."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from hf_dsplugin.fast.cache import KVCache, Run, slots_of
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
 from hf_dsplugin.quantization.int8 import int8_linear
 from hf_dsplugin.sharding.layers import affine, dense_linear
+from hf_dsplugin.sharding.workspace import PREFILL_TOKENS
 
 _MASKED_QUERIES = 256  # at a time
 
@@ -83,8 +84,12 @@ class TorchOps:
             step.shared[layer.window] = _blocks(step.runs, layer, x.dtype)
         written, blocks = step.shared[layer.window]
         cached.index_copy_(1, written, qkv[:, heads:].transpose(0, 1))
-        results = [block.attend(qkv[block.tokens, :heads], cached, layer) for block in blocks]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        if len(blocks) == 1:
+            return blocks[0].attend(qkv[:, :heads], cached, layer)
+        result = qkv.new_empty(len(x), heads * qkv.shape[2])  # small results would pin the heap between large copies
+        for block in blocks:
+            result[block.tokens] = block.attend(qkv[block.tokens, :heads], cached, layer)
+        return result
 
 
 class _Block:
@@ -138,12 +143,24 @@ class _Block:
 
 
 def _blocks(runs: Sequence[Run], layer: Layer, dtype: torch.dtype) -> tuple[Tensor, list[_Block]]:
-    """The slots that a pass writes, and its attention: one block for a decode step, else some for each run."""
+    """The slots that a pass writes, and its attention: blocks of rows for a decode step, else some for each run."""
     blocks: list[_Block] = []
     is_step = all(run.end == run.start + 1 for run in runs)
-    for together in [runs] if is_step else ([piece] for run in runs for piece in _pieces(run, layer)):
+    for together in _neighbours(runs, layer) if is_step else ([piece] for run in runs for piece in _pieces(run, layer)):
         blocks.append(_Block(together, blocks[-1].tokens.stop if blocks else 0, layer, dtype))
     return torch.from_numpy(np.concatenate([block.written for block in blocks])), blocks
+
+
+def _neighbours(runs: Sequence[Run], layer: Layer) -> Iterator[Sequence[Run]]:
+    """A block copies its rows' keys, padded to the longest. That must fit in the room kept for a prompt."""
+    first = columns = 0
+    for index, run in enumerate(runs):
+        seen = min(run.end, layer.window or run.end)
+        if index and (index + 1 - first) * max(columns, seen) > PREFILL_TOKENS:
+            yield runs[first:index]
+            first, columns = index, 0
+        columns = max(columns, seen)
+    yield runs[first:]
 
 
 def _pieces(run: Run, layer: Layer) -> list[Run]:
