@@ -36,6 +36,10 @@ _ROWWISE = (
 )
 
 
+def sets_a_length(processor_or_criterion: Any) -> bool:
+    return type(processor_or_criterion) in (MaxLengthCriteria, *_MINIMUMS)
+
+
 @dataclass
 class Prepared:
     input_ids: Tensor

@@ -22,7 +22,7 @@ from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation.assistants import why_not_assistant
 from hf_dsplugin.generation.decoding import decode
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.generation.prepared import Prepared
+from hf_dsplugin.generation.prepared import Prepared, sets_a_length
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import (
     PRIVATE_ARGUMENTS,
@@ -118,6 +118,8 @@ class Generation:
         prompt = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         kwargs = _by_name(self, (), {"input_ids": prompt, "attention_mask": prompt + 1, **settings})
         try:
+            if any(map(sets_a_length, (*kwargs.get("stopping_criteria", ()), *kwargs.get("logits_processor", ())))):
+                return False  # it would be taken for the config's, which counts from the padded prompt
             config = self._ds_config(kwargs)
             if "streamer" in kwargs or speculates(config, kwargs) or why_not_batchable(self, config, kwargs):
                 return False
