@@ -16,7 +16,7 @@ from hf_dsplugin import DSPlugin
 from hf_dsplugin.fast.cache import KVCache
 from hf_dsplugin.fast.pages import Pages
 from hf_dsplugin.generation import progress
-from hf_dsplugin.sharding.workspace import PAGE
+from hf_dsplugin.sharding.workspace import PAGE, PREFILL_TOKENS
 from tests.callables import Favour, Recorder
 from tests.fused_families import passes, tokenizer
 from tests.graphs import as_on_a_gpu
@@ -86,6 +86,29 @@ def test_a_shared_prefix_is_computed_once(rank, tp_size):
         sizes.clear()
         assert_generates_as_stock(model, stock("llama"), **prompts(128), **ENDS, do_sample=True, num_return_sequences=3)
         assert sizes[0] == [128, PAGE, PAGE]
+
+
+@pytest.mark.gpu
+@on_ranks(1)
+def test_rows_that_waited_find_the_prefix_of_those_that_have_left(rank):
+    model, inputs = warm("llama", 1), prompts(*[150] * 6)
+    inputs["input_ids"][1:4, :140] = inputs["input_ids"][0, :140]
+    inputs["input_ids"][5] = inputs["input_ids"][0]  # after another prompt has taken its pages
+    with room_for(4), passes() as sizes:
+        assert_generates_as_stock(model, stock("llama"), **inputs, max_new_tokens=3, eos_token_id=None)
+    assert [size for step in sizes for size in step if size > 1] == [150, 22, 22, 22, 150, 150]
+
+
+@pytest.mark.skipif(ON_GPU, reason="the kernels read the pages where they are")
+@on_ranks(1)
+def test_a_step_does_not_copy_the_longest_row_for_every_row(rank):
+    model, attention = warm("llama", 1), torch.nn.functional.scaled_dot_product_attention
+    call = {**prompts(*[3] * 9, 900, *[4] * 30, 300, 200), "max_new_tokens": 3}
+    with patch("torch.nn.functional.scaled_dot_product_attention", side_effect=attention) as spy:
+        output = model.generate(**call)
+    assert_equal(output, stock("llama").generate(**call))
+    keys = (each.args[1] for each in spy.call_args_list)
+    assert max(len(each) * each.shape[2] for each in keys) <= PREFILL_TOKENS
 
 
 @pytest.mark.gpu
@@ -162,10 +185,15 @@ def test_max_memory_limits_the_cache(rank):
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), max_size=3), st.integers(0, 5)), max_size=20))
 def test_a_page_is_shared_only_by_rows_with_the_same_tokens_up_to_its_end(events):
-    pages, rows = Pages(), []
+    pages, rows, written = Pages(), [], {}
     for blocks, closing in events:
         prompt = [token for token in blocks for _ in range(PAGE)] + [7]
-        pages.open(row := pages.find(prompt, 0), prompt)
+        row = pages.find(prompt, 0)
+        assert all(written[page] == prompt[: (index + 1) * PAGE] for index, page in enumerate(row.pages))
+        expected = pages.count_after(pages.count_to_open(row, len(prompt)))
+        pages.open(row, prompt)
+        written |= {page: prompt[: (index + 1) * PAGE] for index, page in enumerate(row.pages)}
+        assert len(pages) == expected
         rows.append((row, prompt))
         if closing < len(rows):
             pages.close(rows.pop(closing)[0])
@@ -219,6 +247,11 @@ def test_other_inputs_and_settings_of_a_pipeline(rank):
     assert list(ours((text for text in inputs), **greedy)) == theirs(inputs, **greedy)
     assert ours(["", *inputs], **greedy) == theirs(["", *inputs], **greedy)
     for settings in ({"num_beams": 2}, {"logits_processor": [Favour(1)]}, {"prompt_lookup_num_tokens": 3}):
+        assert ours(inputs, **greedy, **settings) == theirs(inputs, **greedy, **settings)
+    for settings in [
+        {"stopping_criteria": [transformers.MaxLengthCriteria(10)]},
+        {"logits_processor": [transformers.MinLengthLogitsProcessor(15, ENDS["eos_token_id"])], "min_new_tokens": 1},
+    ]:
         assert ours(inputs, **greedy, **settings) == theirs(inputs, **greedy, **settings)
     unbounded = {"generation_config": transformers.GenerationConfig(do_sample=False), "max_new_tokens": None}
     assert ours(inputs, **unbounded) == theirs(inputs, **unbounded)

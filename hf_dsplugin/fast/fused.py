@@ -46,7 +46,8 @@ class FusedStepper:
         added: list[tuple[CachedRow, list[int]]] = []
         for prompt in prompts:
             row, rows = self._pages.find(prompt.ids, prompt.limit), len(self._rows)
-            if rows and prompt.may_wait and not self._fits(row.lacks(len(prompt.ids)), rows + 1):
+            taking = self._pages.count_to_open(row, len(prompt.ids))
+            if rows and prompt.may_wait and not self._fits(taking, rows + 1):
                 break
             if prompt.prefers_to_wait and rows >= _ENOUGH_ROWS[self._device.type]:
                 break
