@@ -15,6 +15,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.quantization.four_bit import FourBit
 from hf_dsplugin.quantization.int8 import Int8
 from hf_dsplugin.sharding.collectives import joined
+from hf_dsplugin.sharding.packs import divide
 from hf_dsplugin.sharding.plan import Plan, TensorPlan
 from hf_dsplugin.sharding.shard import Shard, scale, shift
 
@@ -93,10 +94,9 @@ class Loader:
             members = [self.plan.tensors[name] for name in pack]
             for attribute, part in members[0].parts.items():
                 shapes = [member.parts[attribute].shard.local_shape for member in members]
-                sizes = [math.prod(shape) for shape in shapes]
-                memory = new_vector(sum(sizes), part.dtype, self._group.device)
-                for name, shape, piece in zip(pack, shapes, memory.split(sizes), strict=True):
-                    loaded.setdefault(name, {})[attribute] = piece.view(shape).detach()
+                memory = new_vector(sum(map(math.prod, shapes)), part.dtype, self._group.device)
+                for name, piece in zip(pack, divide(memory, shapes), strict=True):
+                    loaded.setdefault(name, {})[attribute] = piece
             return ((member, loaded[member.name]) for member in members)
 
         packs = self.plan.packs(dict.fromkeys(names))

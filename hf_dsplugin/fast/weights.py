@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from hf_dsplugin.quantization.int8 import Int8Linear
+from hf_dsplugin.sharding.packs import fuse
 from hf_dsplugin.sharding.traits import Traits
 
 GATES = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}  # by activation
@@ -52,33 +52,16 @@ class Projection:
 
     @classmethod
     def of(cls, *modules: Any, with_bias: bool = True) -> "Projection":
-        bias = _fuse([module.bias for module in modules]) if with_bias and modules[0].bias is not None else None
+        bias = fuse([module.bias for module in modules]) if with_bias and modules[0].bias is not None else None
         if all(isinstance(module, Int8Linear) for module in modules):
-            return cls(_fuse([m.weight for m in modules]), _fuse([m.SCB for m in modules]), bias)
+            return cls(fuse([m.weight for m in modules]), fuse([m.SCB for m in modules]), bias)
         if all(module.weight.is_floating_point() for module in modules):
-            return cls(_fuse([module.weight for module in modules]), None, bias)
+            return cls(fuse([module.weight for module in modules]), None, bias)
         return cls(None, None, bias, tuple(map(weakref.proxy, modules)))  # weakly, as they lead back to this
 
     @property
     def nbytes(self) -> int:
         return sum(module.weight.nbytes for module in self.modules) if self.weight is None else self.weight.nbytes
-
-
-def _fuse(tensors: Sequence[Tensor]) -> Tensor:
-    """One tensor over the memory of several. The loader puts them back to back; after `model.to()`, this does."""
-    first, address = tensors[0].data, tensors[0].data_ptr()
-    shape = (sum(map(len, tensors)), *first.shape[1:])
-    for tensor in tensors:
-        shares_storage = tensor.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        if not (shares_storage and tensor.data_ptr() == address and tensor.is_contiguous()):
-            break
-        address += tensor.nbytes
-    else:
-        return first.as_strided(shape, first.stride())
-    fused = torch.cat([tensor.data for tensor in tensors]).contiguous()
-    for tensor, piece in zip(tensors, fused.split([len(tensor) for tensor in tensors]), strict=True):
-        tensor.data = piece
-    return fused
 
 
 @dataclass(frozen=True)
