@@ -1,5 +1,6 @@
 import copy
 import http.server
+import pickle
 import re
 import shutil
 import threading
@@ -10,7 +11,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from accelerate.utils import clean_state_dict_for_safetensors
+from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 import hf_dsplugin
@@ -214,6 +216,33 @@ def test_a_copy_of_a_whole_model_has_weights_of_its_own(rank, quantization):
     assert not torch.equal(model.generate(**call), before)
     assert_equal(twin.generate(**call), before)
     assert hf_dsplugin.why_not_fast(twin, **call) is None
+
+
+@on_ranks(1)
+def test_a_whole_model_is_pickled_as_a_stock_one(rank):
+    model, call = load(checkpoint("llama"), 1), {**prompts(4), "max_new_tokens": 5}
+    expected, twin = model.generate(**call), pickle.loads(pickle.dumps(model))
+    assert type(twin) is transformers.LlamaForCausalLM and copy.copy(model).ds_engine is model.ds_engine
+    assert_equal(twin.generate(**call), expected)
+    with pytest.raises(DSPluginError, match="can't be pickled"):
+        pickle.dumps(load(checkpoint("llama"), 1, quantization_config=BitsAndBytesConfig(load_in_8bit=True)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_moved", [False, True])
+@on_ranks(1)
+def test_fused_weights_are_not_taken_for_tied_ones(rank, tmp_path, is_moved):
+    model = load(checkpoint("llama"), 1)
+    if is_moved:  # the fast path puts them back to back again
+        model.double().float()
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    assert_generates_as_stock(model, stock("llama"), **prompts(4), max_new_tokens=2)
+    assert ([weight.data_ptr() for weight in model.parameters()] != addresses) == is_moved
+    with patch("accelerate.utils.other.logger"):  # as in `Accelerator.save_model`
+        state, expected = (dict(clean_state_dict_for_safetensors(m.state_dict())) for m in (model, stock("llama")))
+    assert_equal(state, expected)
+    save_model(model, tmp_path / "model.safetensors")
+    assert len(load_file(tmp_path / "model.safetensors")) == len(state)
 
 
 @on_ranks(1)

@@ -25,10 +25,15 @@ def mix_under(table: nn.Embedding, mixin: type) -> None:
     table.__class__ = _mixed(*(() if own is nn.Embedding else (own,)), mixin, named_after=own)
 
 
+def unmixed(kind: type) -> type:
+    """The class that a module had before any mixin."""
+    return getattr(kind, "ds_unmixed", kind)
+
+
 @cache
 def _mixed(*bases: Any, named_after: Any) -> type:
     names = {name: getattr(named_after, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(named_after.__name__, bases, names)
+    return type(named_after.__name__, bases, names | {"ds_unmixed": unmixed(named_after)})
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
