@@ -1,5 +1,6 @@
 """Whatever goes wrong on one rank, the others hear of it by name, soon, and the next call is right."""
 
+import ctypes
 import logging
 import os
 import random
@@ -256,3 +257,18 @@ def test_soak(rank, world, nodes, rounds):
         assert_close(ours, theirs)
         answered += 1
     assert 0.7 * rounds < answered < 0.95 * rounds
+
+
+@on_ranks(2)
+def test_a_message_has_left_before_its_sender_goes_on(rank, tmp_path):
+    """Some CUDA calls wait for the peer's collective with the interpreter locked, which stops every other thread."""
+    channel, answer = DSPlugin().world().channel, tmp_path / "answer"
+    wait = f"timeout 10 sh -c 'until [ -e {answer} ]; do sleep 0.01; done'".encode()
+    with_the_lock_held = ctypes.PyDLL(None).system
+    with channel.call(60):
+        time.sleep(0.2 * rank)  # so that it has no message to wait for
+        channel.share(None)
+        if rank:
+            assert with_the_lock_held(wait) == 0
+        else:
+            answer.touch()

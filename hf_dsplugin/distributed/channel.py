@@ -55,6 +55,7 @@ class Channel:
         self._timeout = 0.0
         self._step = 0  # exchanges and collectives so far in this call
         self._round = 0  # exchanges alone
+        self._unsent = 0  # messages of exchanges that a link has yet to write
         self._inbox: dict[tuple[int, int, int], bytes] = {}  # by call, round and sender
         self._faults: dict[int, str] = {}  # by call
         self._missed: set[int] = set()  # calls that the others gave up before this rank came
@@ -92,13 +93,16 @@ class Channel:
         self._step += 1
         self._round += 1
         start = timeline.now()
-        self._broadcast({"round": self._round, "closing": closing}, payload)
         keys = [(self.number, self._round, rank) for rank in self.ranks]
         with self._changed:
+            self._unsent += len(self._links)
+            self._broadcast({"round": self._round, "closing": closing}, payload, self._count_sent)
             self._inbox[self.number, self._round, self.rank] = payload
             while not all(key in self._inbox for key in keys):
                 self.check()
                 self._changed.wait()
+            # A CUDA call may next wait for a peer with the interpreter locked, and no other thread could send then.
+            self._changed.wait_for(lambda: not self._unsent or self.number in self._faults)
             if start:
                 timeline.met(start, "messages", self.position, timeline.Traffic())
             return [self._inbox.pop(key) for key in keys]
@@ -177,12 +181,17 @@ class Channel:
             self._broadcast({"fault": cause, "absent": list(absent)})
             self._changed.notify_all()
 
-    def _broadcast(self, header: Header, payload: bytes = b"") -> None:
+    def _broadcast(self, header: Header, payload: bytes = b"", on_sent: Callable[[], None] | None = None) -> None:
         header |= {"channel": self.name, "call": self.number, "step": self._step}
         for link in self._links.values():
-            link.send(header, payload)
+            link.send(header, payload, on_sent)
 
     # The methods below run on background threads.
+
+    def _count_sent(self) -> None:
+        with self._changed:
+            self._unsent -= 1
+            self._changed.notify_all()
 
     def receive(self, peer: int, header: Header, payload: bytes) -> None:
         call = header["call"]

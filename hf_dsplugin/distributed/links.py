@@ -29,7 +29,7 @@ class Link:
         if hasattr(socket, "TCP_USER_TIMEOUT") and peer.getpeername()[0] != peer.getsockname()[0]:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
         self._connection = Connection(peer.detach())
-        self._outbox: SimpleQueue[tuple[Header, bytes] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[Header, bytes, Callable[[], None] | None] | None] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, daemon=True, name="dsplugin-send")
         # A forked data-loader worker would keep the socket open, and so hide this rank's death.
         os.register_at_fork(after_in_child=self._connection.close)
@@ -38,8 +38,8 @@ class Link:
         self._writer.start()
         threading.Thread(target=self._read, args=(on_message, on_close), daemon=True, name="dsplugin-receive").start()
 
-    def send(self, header: Header, payload: bytes = b"") -> None:
-        self._outbox.put((header, payload))
+    def send(self, header: Header, payload: bytes = b"", on_sent: Callable[[], None] | None = None) -> None:
+        self._outbox.put((header, payload, on_sent))
 
     def flush(self, seconds: float) -> None:
         """Sends what is queued, and nothing after it."""
@@ -48,8 +48,11 @@ class Link:
 
     def _write(self) -> None:
         while message := self._outbox.get():
+            header, payload, on_sent = message
             with contextlib.suppress(OSError):  # the reader reports a closed link
-                self._connection.send_bytes(json.dumps(message[0]).encode() + b"\n" + message[1])
+                self._connection.send_bytes(json.dumps(header).encode() + b"\n" + payload)
+            if on_sent:
+                on_sent()
 
     def _read(self, on_message: Callable[[Header, bytes], None], on_close: Callable[[], None]) -> None:
         with contextlib.suppress(EOFError, OSError):
