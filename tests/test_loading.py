@@ -240,7 +240,7 @@ def test_fused_weights_are_not_taken_for_tied_ones(rank, tmp_path, is_moved):
     assert ([weight.data_ptr() for weight in model.parameters()] != addresses) == is_moved
     with patch("accelerate.utils.other.logger"):  # as in `Accelerator.save_model`
         state, expected = (dict(clean_state_dict_for_safetensors(m.state_dict())) for m in (model, stock("llama")))
-    assert_equal(state, expected)
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
     save_model(model, tmp_path / "model.safetensors")
     assert len(load_file(tmp_path / "model.safetensors")) == len(state)
 
