@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 import hf_dsplugin
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.checkpoint import streaming
-from hf_dsplugin.checkpoint.stored import Files, Stored
+from hf_dsplugin.checkpoint.stored import OpenFile, Stored
 from hf_dsplugin.distributed import channel
 from hf_dsplugin.integrations import load as load_module
 from tests.models import (
@@ -259,7 +259,7 @@ def test_stored_experts_read_as_one_stack():
     stack = Stored("", Path(), torch.int64, (2, 4, 3), tuple(experts))
     assert_equal(stack.read_whole(), torch.arange(24).view(2, 4, 3))
     piece = torch.empty(6, 2, dtype=torch.int64)
-    stack.read(range(1, 7), range(1, 3), piece.view(torch.uint8).numpy(), Files())
+    stack.read(range(1, 7), range(1, 3), piece.view(torch.uint8).numpy(), OpenFile())
     assert_equal(piece, torch.arange(24).view(8, 3)[1:7, 1:])
 
 

@@ -70,7 +70,7 @@ class Stored:
             raise CheckpointError(f"{self.name} in {self.path} has {self.nbytes} bytes; the model needs {view.nbytes}.")
         return view
 
-    def read(self, rows: range, columns: range, out: np.ndarray, files: "Files") -> None:
+    def read(self, rows: range, columns: range, out: np.ndarray, opened: "OpenFile") -> None:
         """Fills `out`, which is [rows, the columns' bytes]."""
         itemsize = self.dtype.itemsize
         row_bytes, wanted = self.width * itemsize, slice(columns.start * itemsize, columns.stop * itemsize)
@@ -79,7 +79,7 @@ class Stored:
             for index in range(rows.start // height, -(-rows.stop // height)):
                 top, piece = index * height, self.source[index].viewed_as((height, self.width), self.dtype)
                 inside = range(max(rows.start, top) - top, min(rows.stop, top + height) - top)
-                piece.read(inside, columns, out[top + inside.start - rows.start :][: len(inside)], files)
+                piece.read(inside, columns, out[top + inside.start - rows.start :][: len(inside)], opened)
             return
         if callable(self.source):
             whole = self.source().reshape(-1).view(torch.uint8).view(-1, row_bytes)
@@ -88,7 +88,7 @@ class Stored:
 
         start, length = self.source + rows.start * row_bytes, len(rows) * row_bytes
         try:
-            file = files.descriptor(self)
+            file = opened.descriptor(self)
             if len(columns) == self.width:
                 rest = out.data.cast("B")
                 while rest:  # a call reads at most 2 GiB
@@ -119,25 +119,31 @@ class Stored:
     def _read_span(self, span: range) -> Tensor:
         buffer = torch.empty(len(span), dtype=torch.uint8, device="cpu")
         if span:
-            with Files() as files:
-                self.viewed_as((self.nbytes,), torch.uint8).read(span, range(1), buffer.numpy()[:, None], files)
+            with contextlib.closing(OpenFile()) as opened:
+                self.viewed_as((self.nbytes,), torch.uint8).read(span, range(1), buffer.numpy()[:, None], opened)
         return buffer
 
 
-class Files(contextlib.ExitStack):
-    """Keeps files open over several reads."""
+class OpenFile:
+    """Keeps the file that was read last open for the next read."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._descriptors: dict[Path, int] = {}
+        self._path: Path | None = None
+        self._descriptor = -1
 
     def descriptor(self, stored: Stored) -> int:
-        if stored.path not in self._descriptors:
-            self.callback(os.close, file := os.open(stored.path, os.O_RDONLY))
-            if stored.version not in ((), _version(file)):
+        if stored.path is not self._path:
+            self.close()
+            self._descriptor, self._path = os.open(stored.path, os.O_RDONLY), stored.path
+            if stored.version not in ((), _version(self._descriptor)):
+                self.close()
                 raise OSError("the file has changed since the model was loaded")
-            self._descriptors[stored.path] = file
-        return self._descriptors[stored.path]
+        return self._descriptor
+
+    def close(self) -> None:
+        if self._path:
+            self._path = None
+            os.close(self._descriptor)
 
 
 def _version(file: int) -> tuple[int, ...]:
