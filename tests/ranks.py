@@ -1,14 +1,20 @@
 """Real rank processes for tests. They are forked from a server that has done the imports, and reused."""
 
 import atexit
+import contextlib
+import faulthandler
 import importlib
 import inspect
 import multiprocessing
 import os
+import random
+import signal
 import socket
+import tempfile
 import time
 import traceback
 from functools import wraps
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,13 +30,17 @@ _pools = {}
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range of outgoing connections, one of which could take it before its server starts."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
-def _work(pipe, environment):
+def _work(pipe, environment, stacks):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR1, open(stacks, "w"))  # noqa: SIM115  (it works with the interpreter locked too)
     while task := pipe.recv():
         module, name, kwargs = task
         try:
@@ -44,12 +54,13 @@ def _work(pipe, environment):
 class Ranks:
     def __init__(self, size, nodes=1):
         shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        self.pipes, self.processes = [], []
+        self.pipes, self.processes, self._stacks = [], [], tempfile.TemporaryDirectory()
         for rank in range(size):
             own = {"RANK": rank, "LOCAL_RANK": rank % (size // nodes), "GROUP_RANK": rank // (size // nodes)}
             ours, theirs = _context.Pipe()
             environment = {**os.environ, **{key: str(value) for key, value in (shared | own).items()}}
-            self.processes.append(_context.Process(target=_work, args=(theirs, environment), daemon=True))
+            arguments = (theirs, environment, Path(self._stacks.name, str(rank)))
+            self.processes.append(_context.Process(target=_work, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
@@ -62,12 +73,18 @@ class Ranks:
         deadline, outcomes = time.monotonic() + DEADLINE, {}
         for rank in range(len(self.pipes)) if ranks is None else ranks:
             arrived = self.pipes[rank].poll(max(0, deadline - time.monotonic()))
-            outcomes[rank] = self.pipes[rank].recv() if arrived else (False, "still running at the deadline")
+            outcomes[rank] = self.pipes[rank].recv() if arrived else (False, self._where(rank))
             if not outcomes[rank][0]:
                 deadline = min(deadline, time.monotonic() + 3)
         if failures := [f"rank {rank}: {value}" for rank, (passed, value) in outcomes.items() if not passed]:
             pytest.fail("\n".join(failures), pytrace=False)
         return [value for _, value in outcomes.values()]
+
+    def _where(self, rank):
+        os.kill(self.processes[rank].pid, signal.SIGUSR1)
+        time.sleep(0.5)
+        stacks = Path(self._stacks.name, str(rank))
+        return f"still running at the deadline\n{stacks.read_text() if stacks.exists() else ''}"
 
     def run(self, function, **kwargs):
         self.start(function, **kwargs)
@@ -81,6 +98,7 @@ class Ranks:
             process.kill()
         for process in self.processes:
             process.join()
+        self._stacks.cleanup()
 
 
 def close_pools():
