@@ -10,8 +10,8 @@ PANELS = {  # by title: the figure, and the label of each row of the grid
     ),
     "Llama-3.1-8B in int8, batch 1": ("batch 1", {"8b dsplugin-int8": OURS, "8b bitsandbytes-int8": "bitsandbytes"}),
     "Llama-3.1-8B, batch 32": ("batch 32", {"8b dsplugin": OURS, "8b transformers": "Transformers"}),
-    "Llama-3.1-8B, decoding after 16,000 tokens": (
-        "context 16000",
+    "Llama-3.1-8B, 256 prompts through a pipeline": (
+        "pipeline 256",
         {"8b dsplugin": OURS, "8b transformers": "Transformers"},
     ),
     "Llama-3.2-1B, batch 1": ("batch 1", {"1b dsplugin": OURS, "1b transformers": "Transformers"}),
