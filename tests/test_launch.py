@@ -104,6 +104,7 @@ def test_a_rank_that_exits_early_is_named():
 def test_a_misspelt_interface_is_named():
     with Job(*torchrun(), EXAMPLES / "generate.py", chat_model(), GLOO_SOCKET_IFNAME="absent9") as job:
         assert job.finish() != 0
+        assert "RankError" in job.err  # apart from its message, as the ranks' tracebacks interleave
         assert re.search("Rank . can't start its process group: .*absent9", job.err)
 
 
