@@ -158,9 +158,9 @@ class Load:
     ) -> Any:
         """In the place of `_load_pretrained_model`: the model is built, empty, and its files are on this machine."""
         world, stored = self._world, self._stored
-        config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
         world.channel.agree({"dtype": load_config.dtype, "quantization": _describe(self._quantization)})
         if world.size > 1:
+            config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
             attention = model.config._attn_implementation
             world.channel.agree({"the checkpoint": identify(stored), "attn_implementation": attention} | config)
         apply_dtype_plan(model, load_config.dtype_plan)
