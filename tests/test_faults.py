@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import signal
+import threading
 import time
 from unittest.mock import patch
 
@@ -14,8 +15,19 @@ import torch.distributed as dist
 
 from hf_dsplugin import DSPlugin, DSPluginError
 from hf_dsplugin.distributed import channel
+from hf_dsplugin.distributed.backends import Nccl
 from tests.callables import Boom, Explode, Favour, Recorder, StopAt
-from tests.models import DEVICE, assert_close, assert_generates_as_stock, checkpoint, load, prompts, sharded, stock
+from tests.models import (
+    DEVICE,
+    ON_GPU,
+    assert_close,
+    assert_generates_as_stock,
+    checkpoint,
+    load,
+    prompts,
+    sharded,
+    stock,
+)
 from tests.ranks import Ranks, on_ranks
 
 ENDLESS = {"max_new_tokens": 8000, "eos_token_id": None}
@@ -66,6 +78,29 @@ def test_out_of_memory_in_mid_forward(rank, world, nodes):
         with patch.object(layer, "forward", **failure):
             assert_fails(call, error, cause)
         assert_next_call_is_right(model, rank, "opt")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="NCCL needs a GPU")
+@on_ranks(2)
+def test_nccl_hears_of_a_fault_before_it_is_closed(rank):
+    """torch's watchdog would answer by sleeping a minute for each pending collective, and the close would wait."""
+    model, close = sharded("opt", 2), Nccl.close
+    assert_next_call_is_right(model, rank, "opt")
+
+    def fail(*_):
+        time.sleep(0.5)  # until the peer has queued the rest of its forward
+        raise Boom("planted")
+
+    def close_late(transport):
+        time.sleep(1)
+        close(transport)
+
+    layer = model.model.decoder.layers[1].fc1
+    with patch.object(Nccl, "close", close_late) if rank else layer.register_forward_pre_hook(fail):
+        assert_fails(lambda: model(**prompts(4)), DSPluginError if rank else Boom, "planted")
+    assert "dsplugin-close" not in [thread.name for thread in threading.enumerate()]
+    assert_next_call_is_right(model, rank, "opt")
 
 
 @pytest.mark.gpu

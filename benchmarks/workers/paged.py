@@ -60,6 +60,13 @@ _LOADERS = {
 }
 
 
+def _link_bytes_a_second() -> float:
+    """Of a plain copy from pinned memory: the limit, which differs from host to host."""
+    source = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    target = torch.empty_like(source, device="cuda")
+    return source.nbytes / min(timed(lambda: target.copy_(source))[1] for _ in range(5))
+
+
 def run(
     library: str,
     path: str,
@@ -87,4 +94,6 @@ def run(
     for batch in prompts:  # without the memory sampler, which would take its time from the ranks' own cores
         yield {f"batch {len(batch)} tokens/s": len(batch) * new_tokens / generate_seconds(model, batch, new_tokens)}
     yield {"peak MB": (torch.cuda.max_memory_allocated() if on_gpu else host.bytes) / MB}
+    if on_gpu:
+        yield {"link GB/s": _link_bytes_a_second() / 1e9}
     dist.destroy_process_group()

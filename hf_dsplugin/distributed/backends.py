@@ -73,8 +73,9 @@ class Nccl:
         rank, size = channel.ranks.index(channel.rank), len(channel.ranks)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _NO_TIMEOUT
-        # By default torch's watchdog kills the process when a peer closes its end.
-        with patch_environment(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_DUMP_ON_TIMEOUT="0"):
+        # This starts no watchdog. When a peer closes its end, one would stall us for minutes and then kill the job.
+        # Nothing blocks for it, since we never wait on a `Work`.
+        with patch_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
             self._backend: Any = dist.ProcessGroupNCCL(store, rank, size, options)
         self._reduce: Any = dist.AllreduceOptions()
         self._gather: Any = AllgatherOptions()

@@ -127,9 +127,12 @@ class Probe:
         theirs = torch.stack([*self._values(max(nbytes // self._size, 1), dtype=torch.uint8)])
         outgoing = theirs[self._rank] + torch.arange(self._size, device=self._device).byte()[:, None]
         incoming, rows = torch.full_like(theirs, 255), [1] * self._size
+        options: Any = dist.AllToAllOptions()
+        options.asyncOp = False
 
         def run() -> None:
-            self._transport._backend.alltoall_base(incoming, outgoing, rows, rows, dist.AllToAllOptions()).wait()
+            if work := self._transport._backend.alltoall_base(incoming, outgoing, rows, rows, options):
+                work.wait()  # gloo's: NCCL runs on the stream, and gives none
 
         return run, incoming, theirs + self._rank % 256
 
