@@ -6,7 +6,8 @@ from hf_dsplugin.integrations.generate import why_not_fast
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.profiling.session import profile
 from hf_dsplugin.sharding.families import register_family
+from hf_dsplugin.sharding.tensor.sharded import local_shard
 
-__all__ = ["DSPlugin", "DSPluginError", "profile", "register_family", "why_not_fast"]
+__all__ = ["DSPlugin", "DSPluginError", "local_shard", "profile", "register_family", "why_not_fast"]
 
 integrations.install()

@@ -14,9 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments
 
 from hf_dsplugin import DSPlugin
-from hf_dsplugin.training.checkpoints import whole_value
-from hf_dsplugin.training.placement import Placements
-from hf_dsplugin.training.replicas import Replicas
+from hf_dsplugin.sharding.tensor.sharded import full_tensor
 from tests.models import DEVICE, ON_GPU, PAD, VOCABULARY, checkpoint, saved
 
 TP, DP, ZERO, TP_DP, TP_ZERO = (2, 2, 0), (2, 1, 0), (2, 1, 3), (4, 2, 0), (4, 2, 3)
@@ -121,12 +119,10 @@ def trainer_for(model, plugin, folder, *, kind=Trainer, arguments=TrainingArgume
 
 def weights_of(model, plugin=None, gradients=False):
     """Collective. The whole of each trainable weight, or of its gradient."""
-    placements = Placements()
-    placed = {name: placements[weight] for name, weight in model.named_parameters() if weight.requires_grad}
-    with Replicas(plugin.world(), plugin.tp_size, 60).everyone("a test") if plugin else contextlib.nullcontext():
-        if gradients:
-            return {name: p.whole(p.parameter.grad).cpu() for name, p in placed.items() if p.parameter.grad is not None}
-        return {name: whole_value(placement).cpu().clone() for name, placement in placed.items()}
+    found = {
+        name: weight.grad if gradients else weight for name, weight in model.named_parameters() if weight.requires_grad
+    }
+    return {name: full_tensor(tensor.detach()).cpu().clone() for name, tensor in found.items() if tensor is not None}
 
 
 def outcome(trainer):

@@ -20,7 +20,7 @@ from hf_dsplugin.settings import Settings
 from hf_dsplugin.sharding.plan import Plan
 from hf_dsplugin.sharding.workspace import Workload, working_bytes
 from hf_dsplugin.zero3.pager import Pager
-from hf_dsplugin.zero3.weights import gathered
+from hf_dsplugin.zero3.weights import resident
 
 
 class Engine:
@@ -29,14 +29,19 @@ class Engine:
     def __init__(
         self, number: int, model: Any, plan: Plan, group: Group, settings: Settings, pager: Pager | None
     ) -> None:
-        self.number, self.plan, self.group, self.timeout = number, plan, group, settings.timeout
+        self.number, self.group, self.timeout = number, group, settings.timeout
         self.settings, self.pager = settings, pager
         self.folders: set[Path] = set()  # that its weights were read from
         self._streams = False  # whether the open session leaves some weights where they rest
-        self.fast_path = FastPath(model, plan, group, settings.fast)
-        self.modules = weakref.WeakValueDictionary(model.named_modules())
-        self.heads = Heads(plan, group)
+        self.modules = weakref.WeakValueDictionary(model.named_modules())  # by their paths at load
+        self.copies = 0
         self._remembered = Remembered(model, group.size)
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """At first, and when tensors have changed their shapes."""
+        self.plan, self.heads = plan, Heads(plan, self.group)
+        self.fast_path = FastPath(self.module(), plan, self.group, self.settings.fast)
 
     def module(self, path: str = "") -> Any:
         if (module := self.modules.get(path)) is None:
@@ -57,7 +62,7 @@ class Engine:
             need += max(self.group.channel.share(self.pager.shortfall()))
         with (
             self.pager.session(need) as everything,
-            gathered(self.module(), self.pager) if everything else contextlib.nullcontext(),
+            resident(self.pager) if everything else contextlib.nullcontext(),
         ):
             self._streams = not everything
             try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.sharding.dropout import generators_of
 
 State = list[str]  # of the CPU's generator and the GPU's, in hex
@@ -12,6 +13,11 @@ State = list[str]  # of the CPU's generator and the GPU's, in hex
 
 def _encode(generators: list[torch.Generator]) -> State:
     return [generator.get_state().numpy().tobytes().hex() for generator in generators]
+
+
+def _restore(generators: list[torch.Generator], state: State) -> None:
+    for generator, text in zip(generators, state, strict=True):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
 
 
 def state_for_request(device: torch.device, dp_rank: int) -> State:
@@ -31,12 +37,14 @@ def drawing_from(state: State | None, device: torch.device) -> Iterator[None]:
         yield
         return
 
-    def restore(encoded: State) -> None:
-        for generator, text in zip(generators, encoded, strict=True):
-            generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
-
-    restore(state)
+    _restore(generators, state)
     try:
         yield
     finally:
-        restore(own)
+        _restore(generators, own)
+
+
+def seed_alike(group: Group) -> None:
+    """Collective. From here on, every rank draws what the first does."""
+    generators = generators_of(group.device)
+    _restore(generators, group.channel.share(_encode(generators))[0])

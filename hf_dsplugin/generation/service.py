@@ -24,9 +24,9 @@ from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.fingerprint import fingerprint
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.requests import Request
-from hf_dsplugin.generation.scope import Scope, entering
-from hf_dsplugin.generation.vetting import Mode, vetted
+from hf_dsplugin.generation.vetting import Mode, vet
 from hf_dsplugin.sharding import dropout
+from hf_dsplugin.sharding.scope import Scope, entering
 
 
 class Offer(NamedTuple):
@@ -40,7 +40,7 @@ class Forward(NamedTuple):
 
     number: int  # of the call
     is_unanimous: bool
-    has_dropout: bool
+    mode: Mode
 
 
 class Service:
@@ -84,18 +84,19 @@ class Service:
         ):
             modes: dict[int, Mode] = {}
             for number, need in needs.items():
-                modes[number] = stack.enter_context(vetted(self._engine(number)))
+                modes[number] = vet(self._engine(number), self.serve)
                 stack.enter_context(self._engine(number).weights(need))
-            members = {  # only a turn keeps the ranks' dropout alike
-                offer._replace(batchable=offer.batchable and not modes[offer.model].has_dropout): ranks
+            members = {
+                offer._replace(batchable=offer.batchable and modes[offer.model].can_share_a_batch(ranks)): ranks
                 for offer, ranks in members.items()
             }
             own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)
             for number in dict.fromkeys(offer.model for offer in members if offer.batchable):
-                if own and own.batchable and own.model == number:
-                    result = decode(self._engine(number), request, members[own])
-                else:
-                    decode(self._engine(number), None, ())
+                with modes[number].hooks.running_for(self._engine(number), ()):
+                    if own and own.batchable and own.model == number:
+                        result = decode(self._engine(number), request, members[own])
+                    else:
+                        decode(self._engine(number), None, ())
             for offer, ranks in members.items():
                 if not offer.batchable and offer == own:
                     result = self._take_turn(request, ranks, modes[offer.model])
@@ -117,16 +118,22 @@ class Service:
         )
         randomness, has_own_processors = json.loads(header)
         request = request or Request(**turns.unpack(payload, group.device))
-        if group.rank in members:
-            self._own.forward = Forward(group.channel.number, len(members) == group.size, mode.has_dropout)
-        with drawing_from(randomness, group.device), contextlib.ExitStack() as stack:
+        engine = self._engine(request.model)
+        with (
+            drawing_from(randomness, group.device),
+            mode.hooks.running_for(engine, members),
+            contextlib.ExitStack() as stack,
+        ):
             if mode.has_dropout:
                 stack.enter_context(dropout.aligned(group.device, int(torch.randint(1 << 62, (), device="cpu"))))
-            return self._engine(request.model).run(request, turns.Turn(group, members, has_own_processors))
+            result = engine.run(request, turns.Turn(group, members, has_own_processors))
+        if group.rank in members:  # only now, as a hook may have made a call of its own
+            self._own.forward = Forward(group.channel.number, len(members) == group.size, mode)
+        return result
 
     def _engine(self, number: int) -> Engine:
         if (engine := self.engines.get(number)) is None:
-            raise UnsupportedError("A rank calls a model that this rank has deleted.")
+            raise UnsupportedError("A rank calls a model that this rank has deleted, or has not copied.")
         return engine
 
 

@@ -21,7 +21,7 @@ from transformers.generation.streamers import BaseStreamer
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
 from hf_dsplugin.generation.heads import caches_in
-from hf_dsplugin.generation.scope import Scope, entering, set_scope
+from hf_dsplugin.sharding.scope import Scope, entering, set_scope
 
 _PORTABLE = [
     GenerationConfig,

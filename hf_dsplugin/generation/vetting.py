@@ -1,18 +1,24 @@
-"""What a user may have done to a split model since it was loaded."""
+"""The consistency check that opens each call of a TP group: its ranks compute together, so they need one model."""
 
-import contextlib
-import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from hf_dsplugin.distributed.channel import name_ranks
+from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
+from hf_dsplugin.generation.constants import constants
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.generation.fingerprint import fingerprint
-from hf_dsplugin.generation.hooks import looking_only, users_hooks
+from hf_dsplugin.generation.hooks import Hooks, hooked_paths, wrapped_paths
+from hf_dsplugin.sharding.architectures import Role
 from hf_dsplugin.sharding.dropout import has_dropout
+from hf_dsplugin.sharding.sketch import Sketch, ranks_that_differ, sketch
+from hf_dsplugin.sharding.tensor import history
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
+
+_TOLERANCE = 1e-5  # the ranks' copies of a whole tensor take the same steps, so little rounding comes between them
 
 
 class Adapter:
@@ -22,51 +28,78 @@ class Adapter:
         """What decides its result, apart from its weights."""
         raise NotImplementedError
 
-    def ds_weights(self) -> Iterator[torch.Tensor]:
-        raise NotImplementedError
-
 
 class Mode(NamedTuple):
     is_training: bool
     has_dropout: bool
+    hooks: Hooks
+
+    def can_share_a_batch(self, owners: Sequence[int]) -> bool:
+        """Only a turn keeps the ranks' dropout alike, and other ranks' rows from a hook."""
+        return not (self.has_dropout or any(self.hooks.by_rank[rank] for rank in owners))
 
 
-@contextlib.contextmanager
-def vetted(engine: Engine) -> Iterator[Mode]:
-    """Collective. Refuses what the user has done to a split model that would make its ranks disagree."""
+def vet(engine: Engine, serve: Callable[[list[Any]], object]) -> Mode:
+    """Collective. Raises on every rank, naming what differs, unless they all have the same model."""
     _check_wrappers(engine)
-    modules = list(engine.module().named_modules())
-    adapters = [(path, module) for path, module in modules if isinstance(module, Adapter)]
-    hooks = users_hooks(modules)
+    group, modules = engine.group, list(engine.module().named_modules())
+    wholes, ledger = _tensors(modules)
+    facts = constants(modules) | {f"{name}'s shape": tuple(tensor.shape) for name, tensor in wholes.items()}
+    adapters = [(path, module.ds_settings()) for path, module in modules if isinstance(module, Adapter)]
     own = (
         str(engine.module().dtype),
         any(module.training for _, module in modules),
-        sum(has_dropout(module) for _, module in modules),
-        fingerprint([(path, adapter.ds_settings()) for path, adapter in adapters]) if adapters else "",
-        _checksum([weight for _, adapter in adapters for weight in adapter.ds_weights()]),
-        fingerprint([(hook.path, hook.function) for hook in hooks]),
+        [path for path, module in modules if has_dropout(module)],
+        zlib.crc32(repr(adapters).encode()),
+        zlib.crc32(repr(sorted(facts.items())).encode()),
+        sketch(wholes.values()),
+        history.unconfirmed(group, ledger),
+        hooked_paths(modules),
     )
-    dtypes, training, dropouts, settings, checksums, hooked = zip(*engine.group.channel.share(own), strict=True)
+    dtypes, training, dropouts, settings, digests, sketches, histories, hooked = zip(
+        *group.channel.share(own), strict=True
+    )
     if len(set(dtypes)) > 1:
         raise DisagreementError(f"The ranks of a TP group have cast the model differently: {', '.join(dtypes)}.")
-    if len(set(dropouts)) > 1:
-        raise DisagreementError("Dropout is on for only some ranks of a TP group: call train() or eval() on all.")
-    if len(set(settings)) > 1 or not math.isclose(min(checksums), max(checksums), rel_tol=1e-6):
+    if len(set(settings)) > 1:
         raise DisagreementError("The ranks of a TP group compute together, so they need the same adapters, set alike.")
-    with looking_only(hooks if len(set(hooked)) > 1 else []):
-        yield Mode(any(training), dropouts[0] > 0)
+    if len(set(digests)) > 1:
+        group.channel.agree(facts)
+    if any(paths != dropouts[0] for paths in dropouts):
+        raise DisagreementError("Dropout is on for only some ranks of a TP group: call train() or eval() on all.")
+    if not all(Sketch(*sketches[0]).is_close(Sketch(*other), _TOLERANCE) for other in sketches):
+        _name_the_tensor(group, wholes)
+    history.confirm(group, ledger, histories)
+    return Mode(any(training), bool(dropouts[0]), Hooks(hooked, wrapped_paths(modules), serve))
+
+
+def _tensors(modules: Sequence[tuple[str, nn.Module]]) -> tuple[dict[str, Tensor], history.Ledger]:
+    """Those that each rank has whole, which are compared by value; and the histories of the others."""
+    wholes, ledger = {}, {}
+    for path, module in modules:
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if isinstance(tensor, ShardedTensor):
+                ledger[f"{path}.{name}"] = tensor.store.histories
+            elif tensor is not None and not tensor.is_meta:
+                wholes[f"{path}.{name}"] = tensor
+    return wholes, ledger
+
+
+def _name_the_tensor(group: Group, wholes: dict[str, Tensor]) -> None:
+    for name, tensor in wholes.items():
+        if odd := ranks_that_differ(group, sketch([tensor]), _TOLERANCE):
+            raise DisagreementError(
+                f"{name} has other values on {name_ranks(odd)} than on rank {group.channel.ranks[0]}. The ranks of a "
+                "TP group compute together, so make each change on all of them, and seed them alike."
+            )
 
 
 def _check_wrappers(engine: Engine) -> None:
     """Any other wrapper around a slice would compute as if its own weights were whole."""
-    for path in engine.plan.roles:
+    for path, role in engine.plan.roles.items():
         parent, _, name = path.rpartition(".")
-        found: nn.Module | None = engine.modules[parent]._modules.get(name) if parent in engine.modules else None
-        if parent in engine.modules and found is not engine.modules.get(path) and not isinstance(found, Adapter):
+        if parent not in engine.modules or role in (Role.EMBEDDING, Role.GATHERED):  # these take and give wholes
+            continue
+        found = engine.modules[parent]._modules.get(name)
+        if found is not engine.modules.get(path) and not isinstance(found, Adapter):
             raise UnsupportedError(f"{path} is split across ranks, so only LoRA can wrap it, and nothing replace it.")
-
-
-@torch.no_grad()
-def _checksum(weights: list[torch.Tensor]) -> float:
-    norms = torch.stack(torch._foreach_norm(weights, 1, torch.float32)).double() if weights else torch.zeros(0)
-    return norms.nan_to_num(0, 0).sum().item()

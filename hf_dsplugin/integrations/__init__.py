@@ -7,7 +7,7 @@ from wrapt import register_post_import_hook
 
 # Each of our modules patches a library's as it is imported, and only a program that uses the library pays for that.
 _PATCHES = [
-    ("torch", "stepping"),
+    ("safetensors.torch", "safetensors_files"),
     ("accelerate.accelerator", "accelerator"),
     ("accelerate.accelerator", "accelerator_collectives"),
     ("accelerate.accelerator", "accelerator_checkpoints"),
@@ -16,6 +16,7 @@ _PATCHES = [
     ("transformers.trainer", "trainer"),
     ("transformers.trainer_seq2seq", "seq2seq"),
     ("peft", "lora"),
+    ("trl.trainer.utils", "trl_head"),
 ]
 
 

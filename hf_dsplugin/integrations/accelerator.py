@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate.accelerator import Accelerator
+from accelerate.parallelism_config import ParallelismConfig
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedDataParallelKwargs, DistributedType, patch_environment
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ trainers_plugin: ContextVar[Any] = ContextVar("ds_plugin", default=None)  # whil
 
 Accelerator.ds_plugin = None
 Accelerator._ds_evaluates = False  # while Trainer evaluates or predicts
-Accelerator._ds_counts_replicas = False  # while Trainer scales a loss
+Accelerator._ds_hides_layout = False  # from stock code that would shard the model, or undo repeats, by itself
 
 
 def count_every_rank(plugin: DSPlugin, wants_cpu: bool, spelling: str) -> None:
@@ -112,7 +113,8 @@ class _Preparing:
                     check_loaded_with(plugin, model)
                 if plugin.tp_size == "auto":
                     plugin.settle_tp_size(1)
-        return stock(*args, **kwargs)
+        with replaced(self, _ds_hides_layout=True):
+            return stock(*args, **kwargs)
 
     def prepare_model(
         self: Any, stock: Stock, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -121,14 +123,16 @@ class _Preparing:
         check_layout(model, replicas.peers.size)
         if is_sharded(model) and self.state.dynamo_plugin.backend.value != "NO":
             raise UnsupportedError("torch_compile and dynamo_backend are not supported on a sharded model.")
-        prepared = stock(model, device_placement, evaluation_mode=True)  # everything but DDP
+        with replaced(self, _ds_hides_layout=True):
+            prepared = stock(model, device_placement, evaluation_mode=True)  # everything but DDP
         if not evaluation_mode and replicas.world.size > 1:
+            optimizers.watch_steps()
             replicate(model, replicas)
         return prepared
 
     def prepare_optimizer(self: Any, stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
-            optimizers.adopt(optimizer)
+            optimizers.check(optimizer)
         return stock(optimizer, *args, **kwargs)
 
     def prepare_scheduler(self: Any, stock: Stock, scheduler: Any) -> Any:
@@ -147,11 +151,45 @@ class _Preparing:
         raise UnsupportedError("join_uneven_inputs is not supported with ds_plugin: keep even_batches=True to train.")
 
 
+def _shows_layout(accelerator: Any) -> bool:
+    plugin = accelerator.ds_plugin
+    if not plugin or accelerator._ds_hides_layout:
+        return False
+    return (plugin.world().latest_tp_size or 1 if plugin.tp_size == "auto" else plugin.tp_size) > 1
+
+
+@override(Accelerator, _shows_layout)
+class _Layout:
+    """What libraries ask, to learn which ranks share a batch."""
+
+    def parallelism_config(self: Any, stock: Stock) -> ParallelismConfig:
+        replicas = replicas_of(self)
+        axis = "dp_shard_size" if self.ds_plugin.zero_stage else "dp_replicate_size"
+        config = ParallelismConfig(dp_replicate_size=1, dp_shard_size=1, tp_size=replicas.peers.size)
+        setattr(config, axis, replicas.size)  # some releases refuse TP with plain replicas
+        config._sizes[axis.removesuffix("_size")] = replicas.size
+        return config
+
+    def tensor_parallel_rank(self: Any, stock: Stock) -> int:
+        return replicas_of(self).peers.rank
+
+    def data_parallel_rank(self: Any, stock: Stock) -> int:
+        return 0 if self.ds_plugin.zero_stage else replicas_of(self).rank
+
+    def data_parallel_shard_rank(self: Any, stock: Stock) -> int:
+        return replicas_of(self).rank if self.ds_plugin.zero_stage else 0
+
+
 @override(Accelerator, lambda accelerator: accelerator.ds_plugin)
 class _Training:
     def backward(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **kwargs)
-        for averager in filter(None, map(averager_of, self._models)):
+        """Also on a replica whose loss reaches none of the weights."""
+        averagers = list(filter(None, map(averager_of, self._models)))
+        with contextlib.ExitStack() as stack:
+            for averager in averagers:
+                stack.enter_context(replaced(averager, is_paused=True))
+            stock(*args, **kwargs)
+        for averager in averagers:
             averager.is_due = True
             if self.sync_gradients and not averager.is_paused:
                 averager.settle()

@@ -31,9 +31,6 @@ def holds_only_tensors(data: Any) -> bool:
 
 @override(Accelerator, lambda accelerator: accelerator.ds_plugin and accelerator.ds_plugin.world().size > 1)
 class _Collectives:
-    def num_processes(self: Any, stock: Stock) -> Any:
-        return replicas_of(self).size if self._ds_counts_replicas else stock()
-
     def gather(self: Any, stock: Stock, tensor: Any) -> Any:
         with (replicas := replicas_of(self)).call("gather"):
             return _each_tensor(replicas.gather, tensor)

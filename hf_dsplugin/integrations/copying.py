@@ -1,29 +1,62 @@
-"""Copies and pickles of a model that is whole on this rank, as made for a reference or an average of weights."""
+"""Copies and pickles of a model, as made for a reference or an average of weights. A copy keeps the layout."""
 
 import copy
 from typing import Any
 
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.sharding.layers import unmixed
+from hf_dsplugin.generation.service import service_of
+from hf_dsplugin.sharding.mixins import copying_model, shallow_copy
+from hf_dsplugin.training.optimizers import watch_steps
+from hf_dsplugin.training.placement import sharded_engines
+
+
+def attach(model: Any, engine: Engine) -> None:
+    """Makes the model known to its group, and to the code that looks for sharded ones."""
+    model.ds_engine = service_of(engine.group).engines[engine.number] = engine
+    if engine.group.size > 1 or engine.pager:
+        sharded_engines.add(engine)
+        watch_steps()
 
 
 class Copyable:
-    def __copy__(self: Any) -> Any:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+    """Neither kind of copy needs traffic. Ranks that make the same copies give them the same numbers."""
 
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        """It opens as a stock model, since the engine belongs to this process."""
-        if any(tensor.format for tensor in self.ds_engine.plan.tensors.values()):
-            raise UnsupportedError("A quantized model can't be pickled: use save_pretrained.")
-        state = {name: value for name, value in self.__getstate__().items() if name != "ds_engine"}
-        return object.__new__, (unmixed(type(self)),), state
+    def __copy__(self: Any) -> Any:
+        twin, engine = shallow_copy(self), self.ds_engine
+        _start(object.__new__(Engine), engine, _next_number(engine), twin, dict(engine.modules), engine.pager)
+        return twin
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         engine: Engine = self.ds_engine
+        number = _next_number(engine)
         memo[id(self)] = twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy({**vars(self), "ds_engine": None}, memo))
-        twin.ds_engine = Engine(engine.number, twin, engine.plan, engine.group, engine.settings, None)
+        memo[id(engine)], memo[id(engine.group)] = object.__new__(Engine), engine.group
+        if engine.pager:
+            memo[id(engine.pager)] = engine.pager.copy(number)
+        token = copying_model.set(True)
+        try:
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        finally:
+            copying_model.reset(token)
+        modules = {path: memo[id(module)] for path, module in engine.modules.items() if id(module) in memo}
+        _start(memo[id(engine)], engine, number, twin, modules, memo.get(id(engine.pager)))
         return twin
+
+    def __getstate__(self: Any) -> Any:
+        """A pickle opens as a stock model, since the engine belongs to this process."""
+        if any(tensor.format for tensor in self.ds_engine.plan.tensors.values()):
+            raise UnsupportedError("A quantized model can't be pickled: use save_pretrained.")
+        return super().__getstate__()
+
+
+def _next_number(engine: Engine) -> int:
+    engine.copies += 1
+    return hash((engine.number, engine.copies))
+
+
+def _start(new: Engine, original: Engine, number: int, twin: Any, modules: dict[str, Any], pager: Any) -> None:
+    Engine.__init__(new, number, twin, original.plan, original.group, original.settings, pager)
+    new.modules.update(modules | {"": twin})  # under an adapter, the plan's paths are no longer the model's
+    new.folders = original.folders
+    attach(twin, new)

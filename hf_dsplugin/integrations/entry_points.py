@@ -12,11 +12,11 @@ from transformers import Cache, PreTrainedModel
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.requests import Request, autocast_dtype
-from hf_dsplugin.generation.scope import Scope, current_scope
 from hf_dsplugin.generation.service import service_of
-from hf_dsplugin.sharding.layers import InnerLayer, SplitLayer, mix_in
+from hf_dsplugin.sharding.layers import InnerLayer, SplitLayer
+from hf_dsplugin.sharding.mixins import mix_in
+from hf_dsplugin.sharding.scope import Scope, current_scope
 from hf_dsplugin.training.backward import differentiably
-from hf_dsplugin.training.placement import sharded_engines
 
 
 def is_shared_call(engine: Engine) -> bool:
@@ -30,9 +30,9 @@ def is_shared_call(engine: Engine) -> bool:
 
 
 def guard(model: nn.Module, engine: Engine) -> None:
-    sharded_engines.add(engine)
+    """Also for the modules that the model has been given since."""
     for path, module in model.named_modules():
-        if isinstance(module, PreTrainedModel | SplitLayer):
+        if isinstance(module, PreTrainedModel | SplitLayer) and "ds_path" not in vars(module):
             mix_in(module, _entry_point(type(module)))  # type: ignore[arg-type]
             module.ds_engine, module.ds_path = engine, path  # type: ignore[assignment]
 

@@ -26,10 +26,9 @@ from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
-from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.integrations import entry_points
 from hf_dsplugin.integrations.arguments import check_arguments
-from hf_dsplugin.integrations.copying import Copyable
+from hf_dsplugin.integrations.copying import Copyable, attach
 from hf_dsplugin.integrations.generate import Generation
 from hf_dsplugin.integrations.partial import mark_partial
 from hf_dsplugin.integrations.patching import no_progress_bars
@@ -53,16 +52,16 @@ from hf_dsplugin.quantization.config import (
     without_modules,
 )
 from hf_dsplugin.settings import parse_size
-from hf_dsplugin.sharding.adapting import split_layers
-from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.adapting import shard_tensors, split_layers
 from hf_dsplugin.sharding.layout import check_fit, choose_layout
 from hf_dsplugin.sharding.memory import Planner, Resting, available_bytes
+from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.plan import Plan, make_plan
 from hf_dsplugin.sharding.survey import Survey
 from hf_dsplugin.sharding.workspace import Workload
 from hf_dsplugin.zero3.loading import load_paged
 from hf_dsplugin.zero3.pager import Pager
-from hf_dsplugin.zero3.weights import install_stand_ins
+from hf_dsplugin.zero3.weights import page_tensors
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -239,8 +238,9 @@ class Load:
         if self._quantization:
             mark_quantized(model, self._quantization)
         if self._pager:
-            # TP peers hold different rows of an embedding, but must fetch in the same order.
-            install_stand_ins(model, self._pager, looks_up_sparsely=group.size == 1)
+            page_tensors(model, plan, self._pager, group, self._pager.places)
+        if group.size > 1:
+            shard_tensors(model, plan, group, self._settings.timeout)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if tensor.is_meta:
                 raise CheckpointError(
@@ -250,12 +250,11 @@ class Load:
             mix_in(model, Generation)
         engine = Engine(self._number, model, plan, group, self._settings, self._pager)
         engine.folders = {path.parent.resolve() for path in {tensor.path for tensor in self._stored.values()}}
-        model.ds_engine = service_of(group).engines[engine.number] = engine
+        attach(model, engine)
         if group.size > 1 or self._pager:
             mark_partial(model, engine)
             entry_points.guard(model, engine)
-        else:
-            mix_in(model, Copyable)
+        mix_in(model, Copyable)
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and hasattr(part, "ds_engine"):
                 mix_in(part, Saving)

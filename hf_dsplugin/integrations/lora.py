@@ -5,11 +5,9 @@ slice, one factor is cut as it is used, and backward puts its gradient together 
 """
 
 import contextlib
-import copy
 import dataclasses
 import shutil
 import tempfile
-from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,6 @@ from peft import LoraConfig, PeftModel
 from peft.tuners import lora, tuners_utils
 from peft.utils import other, save_and_load
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from hf_dsplugin.distributed.following import together
 from hf_dsplugin.distributed.group import Group
@@ -28,16 +25,18 @@ from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
 from hf_dsplugin.generation.vetting import Adapter
-from hf_dsplugin.integrations.adapters import taking_whole_tensors
-from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced
+from hf_dsplugin.integrations.patching import Stock, override, replace_in_place
 from hf_dsplugin.quantization.four_bit import FourBitLinear
 from hf_dsplugin.quantization.int8 import Int8Linear
+from hf_dsplugin.sharding.adapting import replace_tensors
 from hf_dsplugin.sharding.collectives import summed
-from hf_dsplugin.sharding.layers import SplitLayer, SummedLinear, mix_in
+from hf_dsplugin.sharding.dropout import diverge, realign
+from hf_dsplugin.sharding.layers import GatheredLinear, SlicedLinear, SplitEmbedding, SummedLinear
+from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.shard import Shard
-from hf_dsplugin.training.checkpoints import named_tensors, whole_value
-from hf_dsplugin.training.placement import Placement, Placements, engines_in, is_sharded, sharded_engines
-from hf_dsplugin.zero3.weights import PagedWeight
+from hf_dsplugin.sharding.tensor.sharded import full_tensor
+from hf_dsplugin.training.placement import engines_in, sharded_engines
+from hf_dsplugin.zero3.weights import PagedTensor
 
 _QUANTIZED = Int8Linear | FourBitLinear
 # Any other setting reads or changes the layer's weight, or computes something else than two products.
@@ -70,10 +69,9 @@ class _Injecting:
         with _drawing_alike(split[0]) if split else contextlib.nullcontext():
             stock(model, adapter_name, *args, **kwargs)
         _check_config(self.peft_config[adapter_name])  # PEFT turns the names of experts into `target_parameters`
-        placements = Placements(split)
         for module in model.modules():
             if isinstance(module, lora.LoraLayer):
-                _adapt(module, placements[module.get_base_layer().weight])
+                _adapt(module)
             elif isinstance(module, other.ModulesToSaveWrapper) and not isinstance(module, Adapter):
                 mix_in(module, _Copied)
 
@@ -87,33 +85,18 @@ def _drawing_alike(engine: Engine) -> Iterator[None]:
         yield
 
 
-def _whole_features(stock: Stock, module: Any) -> Any:
-    weight = module._parameters.get("weight")
-    if weight is None or not isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-        return stock(module)
-    shard = next((found for engine in sharded_engines if (found := _shard_of(engine, module))), None)
-    if shard is None:
-        return stock(module)
-    return shard.shape[::-1] if isinstance(module, nn.Linear) else shard.shape
-
-
-def _shard_of(engine: Engine, module: nn.Module) -> Shard | None:
-    path = next((path for path, own in engine.modules.items() if own is module), None)
-    return None if path is None else engine.plan.tensors[f"{path}.weight"].shard
-
-
-def _adapt(layer: Any, placement: Placement) -> None:
+def _adapt(layer: Any) -> None:
     base = layer.get_base_layer()
     if not isinstance(layer, _Layer):
         mix_in(layer, _Layer)
-    layer.ds_shard = placement.shard
-    if placement.peers is None or (isinstance(base, SplitLayer) and not isinstance(base, SummedLinear)):
+    if not isinstance(base, SlicedLinear | SummedLinear) or not base.shard.is_split:
         return  # its input and its output are whole
     factors, mixin = (layer.lora_A, _ByInputs) if isinstance(base, SummedLinear) else (layer.lora_B, _ByOutputs)
-    for factor in factors.values():
+    for name, factor in factors.items():
         if not isinstance(factor, mixin):
-            mix_in(factor, mixin)
-            factor.shard, factor.group = placement.shard, placement.peers
+            for module, own in ((factor, mixin), (layer.lora_dropout[name], _Dropout)):
+                mix_in(module, own)
+                vars(module).update(shard=base.shard, group=base.group, ds_gets_slice=mixin is _ByInputs)
 
 
 class _Factor(nn.Module):
@@ -129,93 +112,59 @@ class _ByInputs(_Factor):
 
 class _ByOutputs(_Factor):
     def forward(self, x: Tensor) -> Tensor:
+        diverge(self.group.rank)
         return F.linear(x, self.shard.cut(self.weight, 0))
 
 
-class _Layer(Adapter):
-    ds_shard: Shard
+class _Dropout(nn.Module):
+    """It comes after the base layer, which has left the generators ready for its output."""
 
+    group: Group
+    ds_gets_slice: bool
+
+    def forward(self, x: Tensor) -> Tensor:
+        diverge(self.group.rank) if self.ds_gets_slice else realign()
+        return super().forward(x)
+
+
+class _Layer(Adapter):
     def ds_settings(self: Any) -> Any:
         return self.active_adapters, self.disable_adapters, self.merged_adapters, self.scaling
-
-    def ds_weights(self: Any) -> Iterator[Tensor]:
-        return (weight for name in self.adapter_layer_names for weight in getattr(self, name).parameters())
 
     def get_delta_weight(self: Any, adapter: str) -> Tensor:
         if isinstance(self.get_base_layer(), _QUANTIZED):
             raise UnsupportedError("An adapter can't be merged into quantized weights. Merge it into the 16-bit model.")
-        return self.ds_shard.cut(super().get_delta_weight(adapter))  # type: ignore[misc]
+        return super().get_delta_weight(adapter)  # type: ignore[misc]
 
 
 class _Copied(Adapter):
     def ds_settings(self: Any) -> Any:
         return self.active_adapters, self.disable_adapters
 
-    def ds_weights(self: Any) -> Iterator[Tensor]:
-        return iter(self.modules_to_save.parameters())
-
-
-@contextlib.contextmanager
-def _joining(placements: list[Placement], name: str) -> Iterator[None]:
-    """Collective only if a tensor is split. A paged one is fetched in a call of its own."""
-    with contextlib.ExitStack() as calls:
-        for group in dict.fromkeys(placement.peers for placement in placements if placement.peers):
-            calls.enter_context(together(group, max(engine.timeout for engine in sharded_engines), name))
-        yield
-
 
 @override(other.ModulesToSaveWrapper, lambda wrapper: sharded_engines)
 class _Copying:
     def update(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
         """`modules_to_save` trains a copy of a module, which is whole like the rest of the adapter."""
-        original, placements = self.original_module, Placements()
-        sharded = [placements[weight] for weight in original.parameters() if not placements[weight].is_whole]
-        if not sharded:
-            stock(*args, **kwargs)
-            return
-        is_slice = not isinstance(original, SplitLayer) or isinstance(original, SummedLinear)
-        if any(isinstance(m, _QUANTIZED) for m in original.modules()) or (is_slice and any(p.peers for p in sharded)):
+        original = self.original_module
+        is_inner = "ds_shards" in vars(original) and not isinstance(original, GatheredLinear | SplitEmbedding)
+        has_heads = any("ds_whole" in vars(module) for module in original.modules())
+        if is_inner or has_heads or any(isinstance(module, _QUANTIZED) for module in original.modules()):
             raise UnsupportedError(
                 f"modules_to_save can't copy this {type(original).__name__}, which is quantized or computes a slice. "
                 "Name it in target_modules."
             )
-        with _joining(sharded, "copying modules_to_save"):
-            memo: dict[int, Any] = {id(p.parameter): nn.Parameter(whole_value(p).clone()) for p in sharded}
-        twin = copy.copy(original)
-        if isinstance(original, SplitLayer):
-            twin.__class__ = next(kind for kind in type(original).__mro__ if not _has_our_mixin(kind))
-            for name in ("group", "shard", "ds_engine", "ds_path"):
-                vars(twin).pop(name, None)
-            twin._state_dict_pre_hooks, twin._load_state_dict_pre_hooks = OrderedDict(), OrderedDict()  # a slice's
-        self.original_module = copy.deepcopy(twin, memo)
-        try:
-            stock(*args, **kwargs)
-        finally:
-            self.original_module = original.requires_grad_(False)
+        stock(*args, **kwargs)
 
 
-def _has_our_mixin(kind: type) -> bool:
-    return any(base.__module__.startswith("hf_dsplugin") for base in kind.__mro__)
-
-
-def _adapter_state(stock: Stock, model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _adapter_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Collective if the adapter includes sharded weights of the model, as with `bias="all"`."""
-    if state_dict is not None or not is_sharded(model):
-        return stock(model, state_dict, *args, **kwargs)
-    placements = Placements()
-    chosen = {name: placements[value] for name, value in stock(model, named_tensors(model), *args, **kwargs).items()}
-    with _joining(list(chosen.values()), "saving an adapter"):
-        return {name: whole_value(p) if p.is_whole else whole_value(p).clone() for name, p in chosen.items()}
+    state = stock(*args, **kwargs)
+    return {name: full_tensor(value) if isinstance(value, Tensor) else value for name, value in state.items()}
 
 
 @override(PeftModel, engines_in)
 class _Whole:
-    def _setup_prompt_encoder(self: Any, stock: Stock, adapter_name: str) -> None:
-        """It finds the embedding by its number of rows, which it looks for where DeepSpeed notes it too."""
-        table = self.base_model.get_input_embeddings().weight
-        with replaced(table, ds_shape=Placements()[table].shard.shape):
-            stock(adapter_name)
-
     def save_pretrained(self: Any, stock: Stock, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """Every rank may call it, or only one: each file appears whole, and all write the same."""
         folder = Path(save_directory)
@@ -229,23 +178,16 @@ class _Whole:
                 file.replace(target)
 
 
-def _set_adapter_state(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
-    with taking_whole_tensors(model) if is_sharded(model) else contextlib.nullcontext():
-        return stock(model, *args, **kwargs)
-
-
 def _prepare_for_kbit(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It freezes every weight and casts it to fp32. A paged one stays in 16 bits, and is cast as it is fetched."""
-    wider: dict[int, PagedWeight] = {}
-    for module in model.modules():
-        for name, weight in module._parameters.items():
-            if isinstance(weight, PagedWeight) and weight.dtype in (torch.float16, torch.bfloat16):
-                module._parameters[name] = twin = wider.setdefault(id(weight.places), weight.frozen(torch.float32))
-                twin._is_param = True
+
+    def widened(weight: Tensor) -> Tensor | None:
+        is_narrow = isinstance(weight, nn.Parameter) and weight.dtype in (torch.float16, torch.bfloat16)
+        return weight.widened(torch.float32) if is_narrow and isinstance(weight, PagedTensor) else None
+
+    replace_tensors(model, widened)
     return stock(model, *args, **kwargs)
 
 
-replace_in_place(tuners_utils._get_in_out_features, _whole_features)
 replace_in_place(save_and_load.get_peft_model_state_dict, _adapter_state)
-replace_in_place(save_and_load.set_peft_model_state_dict, _set_adapter_state)
 replace_in_place(other.prepare_model_for_kbit_training, _prepare_for_kbit)

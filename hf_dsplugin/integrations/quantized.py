@@ -6,7 +6,7 @@ from transformers import BitsAndBytesConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.mixins import mix_in
 
 
 class _Quantized:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from pathlib import Path
@@ -21,7 +22,7 @@ from hf_dsplugin.errors import CheckpointError, RankError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.wholes import State, Wholes
 from hf_dsplugin.integrations.patching import no_progress_bars, replaced
-from hf_dsplugin.zero3.weights import PagedWeight
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
 
 WAIT_FOR_OTHERS = 15  # seconds. Many scripts save on rank 0 alone, while the others wait for it in a barrier
 
@@ -47,48 +48,38 @@ class Saving:
                 with replacing(folder, options["variant"]) as draft, replaced(self, **stand_ins):
                     stock(draft)
 
-        if is_whole or (given is not None and not _is_only_stand_ins(self, given)):
-            _refuse_slices(self, given or {})
+        if is_whole or (given is not None and not any(isinstance(value, ShardedTensor) for value in given.values())):
             write()
             return
-        with _on_every_rank(self, writes):
+        with _on_every_rank(self, "save_pretrained", writes):
             if getattr(self, "_hf_peft_config_loaded", False):  # then stock saves the adapter alone
-                adapter = self.get_adapter_state_dict()
+                adapter = self.get_adapter_state_dict(state_dict=given)
                 write(get_adapter_state_dict=lambda **_: adapter)
             else:
                 _save_together(self, folder if writes else None, stock, options)
 
-
-def _is_only_stand_ins(model: Any, state: State) -> bool:
-    """Whether this is a paged model's own `state_dict()`, which has no values and so says nothing new."""
-    if not any(isinstance(tensor, PagedWeight) for tensor in state.values()):
-        return False
-
-    def identities(tensors: State) -> dict[str, Any]:
-        return {name: id(t.places) if isinstance(t, PagedWeight) else t.shape for name, t in tensors.items()}
-
-    if model.ds_engine.group.size > 1 or identities(state) != identities(model.state_dict()):
-        raise UnsupportedError("state_dict holds stand-ins for paged weights. Leave it out, and save on every rank.")
-    return True
-
-
-def _refuse_slices(model: Any, state: State) -> None:
-    prefix = f"{getattr(model, 'ds_path', '')}.".lstrip(".")
-    for name, tensor in state.items():
-        planned = model.ds_engine.plan.tensors.get(prefix + name)
-        if planned and planned.shard.is_split and tensor.shape == next(iter(planned.parts.values())).shard.local_shape:
-            raise UnsupportedError(f"state_dict holds only a slice of {name}. Leave it out, and save on every rank.")
+    @wraps(PreTrainedModel.push_to_hub)
+    def push_to_hub(self: Any, *args: Any, **kwargs: Any) -> Any:
+        engine, stock = self.ds_engine, partial(super().push_to_hub, *args, **kwargs)  # type: ignore[misc]
+        if engine.group.size == 1 and not engine.pager:
+            return stock()
+        world = join(engine.timeout)
+        with _on_every_rank(self, "push_to_hub", world.rank == 0):
+            # Stock saves to a temporary folder, and the other ranks take part in that alone.
+            commit = self.save_pretrained(tempfile.gettempdir()) if world.rank else stock()
+            address = world.channel.share(commit)[0]
+        return address if world.rank else commit
 
 
 @contextlib.contextmanager
-def _on_every_rank(model: Any, writes: bool) -> Iterator[None]:
+def _on_every_rank(model: Any, name: str, writes: bool) -> Iterator[None]:
     engine, world = model.ds_engine, join(model.ds_engine.timeout)
-    advice = "No rank holds this model whole, so call save_pretrained on every rank; only rank 0 writes"
+    advice = f"No rank holds this model whole, so call {name} on every rank; only rank 0 writes"
     if world.main_runs_alone:
         raise UnsupportedError(f"{advice}. Call it outside run_on_main.")
     try:
         with world.channel.call(engine.timeout if world.rank else min(engine.timeout, WAIT_FOR_OTHERS)):
-            world.channel.agree({"the call": "save_pretrained", "the model": engine.number, "its dtype": model.dtype})
+            world.channel.agree({"the call": name, "the model": engine.number, "its dtype": model.dtype})
     except RankError as error:
         raise RankError(f"{advice}. If the others come later, put a barrier first. ({error})") from None
     with world.channel.call(engine.timeout, Patience.UNLIMITED):
@@ -99,30 +90,35 @@ def _on_every_rank(model: Any, writes: bool) -> Iterator[None]:
 
 def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], options: dict[str, Any]) -> None:
     engine: Engine = model.ds_engine
-    for name in ("push_to_hub", "distributed_checkpoint"):
-        if options.get(name):
-            raise UnsupportedError(
-                f"{name}=True is not supported on a split or paged model: save a folder, and upload it."
-            )
+    if options.get("distributed_checkpoint"):
+        raise UnsupportedError("distributed_checkpoint=True is not supported with ds_plugin, which writes safetensors.")
     if folder and engine.settings.offload == "disk" and folder.resolve() in engine.folders:
         raise CheckpointError(f'With offload="disk" the model reads its weights from {folder}. Save it elsewhere.')
     if engine.group.dp_rank and not (engine.pager and engine.pager.gatherer.group.size > 1):
         return  # the first replica has all that it needs
 
-    wholes = Wholes(model, engine, model._keys_to_ignore_on_save or ())
     with engine.together(), engine.group.call(engine.timeout, Patience.UNLIMITED), contextlib.ExitStack() as stack:
         engine.group.meet(None)
         stack.enter_context(engine.weights(0))
         if engine.pager:
             engine.pager.gatherer.group.channel.patience = Patience.UNLIMITED  # rank 0 may have a slow disk
+        state = model.state_dict() if options["state_dict"] is None else options["state_dict"]
+        wholes = Wholes(model, engine, state, model._keys_to_ignore_on_save or ())
         if folder is None:
             for _ in wholes.layers():
                 pass
             return
         with replacing(folder, options["variant"]) as draft:
-            with replaced(model, state_dict=dict), no_progress_bars():
+            uploads: list[Callable[[], object]] = []  # stock would start before the weights are there
+
+            def postpone(*args: Any, **kwargs: Any) -> None:
+                uploads.append(partial(type(model)._upload_modified_files, model, *args, **kwargs))
+
+            with replaced(model, state_dict=dict, _upload_modified_files=postpone), no_progress_bars():
                 stock(draft, state_dict=None)
             _write_weights(model, wholes, draft, options)
+            for upload in uploads:
+                upload()
 
 
 def _write_weights(model: Any, wholes: Wholes, draft: Path, options: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Gives `Trainer` its `ds_plugin` argument. Its Accelerator does most of the work."""
 
+import contextlib
 import inspect
 from functools import wraps
 from typing import Any
@@ -18,7 +19,7 @@ from hf_dsplugin.integrations.matching import check_layout, check_loaded_with
 from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced
 from hf_dsplugin.integrations.trainer_checkpoints import checkpoint_to_resume
 from hf_dsplugin.plugin import DSPlugin
-from hf_dsplugin.training.placement import engines_in, sharded_engines
+from hf_dsplugin.training.placement import engines_in, is_sharded, sharded_engines
 
 Trainer.ds_plugin = None
 
@@ -52,8 +53,9 @@ def with_plugin_argument(stock: Stock) -> Stock:
 
 
 def _plugin_of(model: Any) -> DSPlugin | None:
-    """Stock would be wrong on a sharded model, so one brings its own layout."""
-    engines = [engine for engine in engines_in(model) if engine in sharded_engines] if hasattr(model, "modules") else []
+    """A model brings its layout along. Even on a whole one, stock would let CPU ranks train apart."""
+    engines = engines_in(model) if hasattr(model, "modules") else []
+    engines.sort(key=lambda engine: engine not in sharded_engines)
     return DSPlugin(**vars(engines[0].settings) | {"tp_size": engines[0].group.size}) if engines else None
 
 
@@ -78,6 +80,19 @@ def _validate_quantization(stock: Stock, model: Any) -> None:
         stock(model)
 
 
+def _counting_tokens_once(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """TRL's trainers divide the tokens that they gather by this attribute, for the same reason."""
+    return replaced(trainer, _tp_size=1) if "_tp_size" in vars(trainer) else contextlib.nullcontext()
+
+
+@override(Trainer, lambda trainer: is_sharded(trainer.model))
+class _Building:
+    def _build_accelerator_args(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Stock takes a model with a `tp_size` for one of its own DTensors."""
+        with replaced(self, model=None):
+            return stock(*args, **kwargs)
+
+
 @override(Trainer, lambda trainer: trainer.ds_plugin)
 class _Training:
     def train(self: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -92,12 +107,16 @@ class _Training:
             trainer_options.refuse("hyperparameter_search", "rank 0 alone would load each trial's model")
         return stock(*args, **kwargs)
 
-    def get_total_train_batch_size(self: Any, stock: Stock, args: Any) -> int:
-        return int(stock(args) // replicas_of(self.accelerator).peers.size)
+    def get_tp_size(self: Any, stock: Stock) -> int:
+        return int(self.ds_plugin.tp_size) if self.ds_plugin.tp_size != "auto" else 1
 
-    def compute_loss(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        """It makes up for the averaging of gradients, which is over replicas."""
-        with replaced(self.accelerator, _ds_counts_replicas=True):
+    def _get_num_items_in_batch(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Our `gather` has each replica's count once, so there are no repeats to divide by."""
+        with replaced(self, get_tp_size=lambda: 1), replaced(self.accelerator, _ds_hides_layout=True):
+            return stock(*args, **kwargs)
+
+    def training_step(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        with _counting_tokens_once(self):
             return stock(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:

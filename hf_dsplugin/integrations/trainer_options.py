@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 from accelerate.utils.modeling import is_peft_model
 
 from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.training.placement import Placements, is_sharded
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
+from hf_dsplugin.training.placement import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
 _SPLITS_ITSELF = "the plugin splits the model itself"
@@ -17,7 +18,6 @@ _WITH_RANKS = {
     "auto_find_batch_size": "one rank would start again while the others go on",
     "enable_jit_checkpoint": "the signal reaches the ranks at different steps",
 }
-_ELEMENTWISE = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
 def refuse(option: str, reason: str) -> NoReturn:
@@ -39,15 +39,12 @@ def check_training(arguments: Any, model: Any, replicas: Replicas) -> None:
     if replicas.peers.size > 1 and getattr(arguments, "train_sampling_strategy", None) == "batch_rebalance":
         refuse('train_sampling_strategy="batch_rebalance"', "it gives the ranks of a TP group different batches")
     if is_sharded(model) and arguments.use_liger_kernel:
-        refuse("use_liger_kernel", "its kernels take a rank's part of a weight for the whole")
+        refuse("use_liger_kernel", "it replaces the layers that compute with a rank's part of a weight")
     has_adapters = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
     if getattr(model, "is_quantized", False) and not has_adapters:
         refuse("Training a quantized model without adapters", "its weights are integers. Add LoRA with PEFT")
 
-    placements, optimizer = Placements(), getattr(arguments.optim, "value", arguments.optim)
-    trains_shards = any(weight.requires_grad and not placements[weight].is_whole for weight in model.parameters())
-    if optimizer.endswith("lomo") or "layerwise" in optimizer:
-        if replicas.world.size > 1 or trains_shards:
-            refuse(f'optim="{optimizer}"', "it steps during backward, before the ranks have combined their gradients")
-    elif trains_shards and optimizer not in _ELEMENTWISE:
-        refuse(f'optim="{optimizer}"', f"a rank has only some of a tensor's elements. Use {', '.join(_ELEMENTWISE)}")
+    optimizer = getattr(arguments.optim, "value", arguments.optim)
+    trains_shards = any(weight.requires_grad and isinstance(weight, ShardedTensor) for weight in model.parameters())
+    if (optimizer.endswith("lomo") or "layerwise" in optimizer) and (replicas.world.size > 1 or trains_shards):
+        refuse(f'optim="{optimizer}"', "it steps during backward, before the ranks have combined their gradients")

@@ -13,7 +13,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from hf_dsplugin.errors import SettingError, UnsupportedError
 from hf_dsplugin.quantization.four_bit import BLOCK, FourBit, FourBitLinear
 from hf_dsplugin.quantization.int8 import Int8, Int8Linear
-from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.plan import Format, Plan
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.sharding.layers import computing
 from hf_dsplugin.sharding.plan import Part
 from hf_dsplugin.sharding.shard import Shard, scale
 
@@ -101,16 +103,17 @@ class FourBitLinear(nn.Module):
         bias = None if bias is None else bias.to(dtype)
         return _Product.apply(inputs, bias, self).to(x.dtype)
 
-    def _state(self, dtype: torch.dtype) -> Any:
+    def _state(self, dtype: torch.dtype, held: Shard) -> Any:
+        """For the part of the weight that the tensors now stand for: a slice while computing, or else the whole."""
         from bitsandbytes.functional import QuantState
 
         rows, blocks = self.absmax.shape
-        outputs = self.whole.local_shape[0]
+        outputs = held.local_shape[0]
         shape = torch.Size((outputs, rows * blocks * BLOCK // outputs))
         state = QuantState(self.absmax.view(-1), shape, None, BLOCK, self.format.quant_type, dtype)
         if not self.format.double:
             return state
-        nested_map, shard = _nested_map(self.weight.device), self.format.parts(self.whole)["absmax"].shard
+        nested_map, shard = _nested_map(self.weight.device), self.format.parts(held)["absmax"].shard
         first, others = shard.ranges(0)[0].start * blocks, shard.ranges(0)[1:]
         if blocks == shard.shape[1] and first % NESTED_BLOCK == 0 and (not others or not shard.is_split):
             nested = self.nested_absmax[first // NESTED_BLOCK :][: -(-rows * blocks // NESTED_BLOCK)]
@@ -125,7 +128,7 @@ class FourBitLinear(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         from bitsandbytes.functional import get_4bit_type
 
-        state = self._state(self.format.compute_dtype)
+        state = self._state(self.format.compute_dtype, Shard(self.whole.shape))
         state.code = get_4bit_type(self.format.quant_type, device=self.weight.device)
         destination[f"{prefix}weight"] = self.weight.detach().view(-1, 1)
         for key, value in state.as_dict(packed=True).items():
@@ -133,6 +136,19 @@ class FourBitLinear(nn.Module):
             destination[f"{prefix}weight.{key}"] = F.pad(value, (0, -len(value) % 512), value=32) if is_json else value
         if self.bias is not None:
             destination[f"{prefix}bias"] = self.bias if keep_vars else self.bias.detach()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}weight.")}
+        if saved:
+            from bitsandbytes.functional import QuantState
+
+            given = QuantState.from_dict(saved, self.weight.device)
+            if (given.quant_type, given.nested) != (self.format.quant_type, self.format.double):
+                raise UnsupportedError(f"{prefix}weight was quantized with other settings than this model's.")
+            parts = {"weight": state[f"{prefix}weight"], "absmax": given.absmax}
+            parts |= {"nested_absmax": given.state2.absmax, "nested_offset": given.offset} if given.nested else {}
+            state |= {prefix + name: value.view(getattr(self, name).shape) for name, value in parts.items()}
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 class _Product(torch.autograd.Function):
@@ -143,12 +159,13 @@ class _Product(torch.autograd.Function):
         from bitsandbytes import matmul_4bit
 
         ctx.layer = layer
-        return matmul_4bit(x, layer.weight.view(-1, 1), layer._state(x.dtype), bias=bias)
+        return matmul_4bit(x, layer.weight.contiguous().view(-1, 1), layer._state(x.dtype, layer.whole), bias=bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         from bitsandbytes.functional import dequantize_4bit
 
         (gradient,), layer = gradients, ctx.layer
-        values = dequantize_4bit(layer.weight.view(-1, 1), layer._state(gradient.dtype))
+        with computing(layer):
+            values = dequantize_4bit(layer.weight.contiguous().view(-1, 1), layer._state(gradient.dtype, layer.whole))
         return gradient @ values, gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None

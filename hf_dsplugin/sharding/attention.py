@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_dsplugin.sharding.layers import mix_in
+from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.shard import split_heads
 from hf_dsplugin.sharding.units import KV_HEADS, Attention
 
@@ -21,11 +21,15 @@ class _LocalConfig:
         vars(self).update(local, _whole=config)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # a copy asks, before it has any attribute
+            raise AttributeError(name)
         return getattr(self._whole, name)
 
 
 def keep_own_heads(module: Any, attention: Attention, tp_size: int, tp_rank: int) -> None:
+    """`ds_whole` then has the attributes that this changes, as they were."""
     queries, keys = (spans[tp_rank] for spans in split_heads(attention.heads, attention.kv_heads, tp_size))
+    own: dict[str, Any] = {}
     for names, whole, local in [
         (_HEADS, attention.heads, len(queries)),
         (KV_HEADS, attention.kv_heads, len(keys)),
@@ -33,10 +37,11 @@ def keep_own_heads(module: Any, attention: Attention, tp_size: int, tp_rank: int
         (("kv_dim",), attention.kv_heads * attention.width, len(keys) * attention.width),
         (("num_key_value_groups",), attention.heads // attention.kv_heads, len(queries) // len(keys)),
     ]:
-        vars(module).update({name: local for name in names if vars(module).get(name) == whole})
+        own |= {name: local for name in names if vars(module).get(name) == whole}
     counts = {"num_attention_heads": len(queries), "num_key_value_heads": len(keys)}
     if hasattr(module, "config") and counts.keys() & inspect.unwrap(type(module).forward).__code__.co_names:
-        module.config = _LocalConfig(module.config, **counts)
+        own["config"] = _LocalConfig(module.config, **counts)
+    vars(module).update(own, ds_whole={name: vars(module)[name] for name in own})
     if attention.arguments:
         mix_in(module, _cutting(type(module)))  # type: ignore[arg-type]
         module.ds_attention, module.ds_heads = attention, queries

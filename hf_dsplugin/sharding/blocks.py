@@ -1,13 +1,13 @@
 """Blocks: the units in which weights rest and travel. Each is one byte buffer, so its dtypes may be any mix."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
-from hf_dsplugin.sharding.plan import Part, Plan, TensorPlan
+from hf_dsplugin.sharding.plan import Part, Plan, TensorPlan, part_name
 from hf_dsplugin.sharding.shard import Shard, split_evenly
 
 ALIGNMENT = 256
@@ -29,6 +29,11 @@ class Block:
     tensors: dict[str, TensorPlan]  # a huge matrix spreads over several blocks, each with some of its rows
     slots: dict[str, dict[str, Slot]]  # by tensor, then by attribute
     nbytes: int  # divides evenly among the replicas
+
+    def named_slots(self) -> Iterator[tuple[str, Slot]]:
+        """By the name that the model has for each part."""
+        for name, slots in self.slots.items():
+            yield from ((part_name(name, attribute), slot) for attribute, slot in slots.items())
 
     @property
     def is_table(self) -> bool:

@@ -23,7 +23,7 @@ _in_backward: ContextVar[Group | None] = ContextVar("in_backward", default=None)
 def summed(group: Group, partial: Tensor) -> Tensor:
     """The sum of the ranks' tensors. It may overwrite `partial`."""
     realign()
-    return _Sum.apply(partial, group) if partial.requires_grad else group.all_reduce(partial.contiguous())
+    return _Sum.apply(partial, group, True) if partial.requires_grad else group.all_reduce(partial.contiguous())
 
 
 def joined(group: Group, part: Tensor, shard: Shard, dim: int) -> Tensor:
@@ -31,6 +31,11 @@ def joined(group: Group, part: Tensor, shard: Shard, dim: int) -> Tensor:
     realign()
     padded = shard.padded(part, dim)
     return shard.join(_Stack.apply(padded, group) if part.requires_grad else group.all_gather(padded), dim)
+
+
+def with_summed_gradient(group: Group, whole: Tensor) -> Tensor:
+    """A copy, through which each rank's part of the gradient comes back as all of it."""
+    return _Sum.apply(whole, group, False)
 
 
 @contextlib.contextmanager
@@ -43,8 +48,12 @@ def running_backward(group: Group) -> Iterator[None]:
         _in_backward.reset(token)
 
 
+def is_in_backward(group: Group) -> bool:
+    return _in_backward.get() is group
+
+
 def _checked(group: Group) -> Group:
-    if _in_backward.get() is not group:
+    if not is_in_backward(group):
         raise UnsupportedError(
             "With tp_size > 1, backward must start from what the model returned, not from an activation that a hook "
             "kept. Pass output_hidden_states=True."
@@ -54,13 +63,13 @@ def _checked(group: Group) -> Group:
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return group.all_reduce(partial.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, partial: Tensor, group: Group, sums: bool) -> Tensor:
+        ctx.group, total = group, partial.clone(memory_format=torch.contiguous_format)
+        return group.all_reduce(total) if sums else total
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _checked(ctx.group).all_reduce(gradients[0].clone(memory_format=torch.contiguous_format)), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _checked(ctx.group).all_reduce(gradients[0].clone(memory_format=torch.contiguous_format)), None, None
 
 
 class _Stack(torch.autograd.Function):

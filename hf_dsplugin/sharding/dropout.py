@@ -1,8 +1,9 @@
-"""Random numbers in a split model. Dropout on an activation that every rank holds must draw the same on all of them.
+"""Random numbers in a split model. Dropout on an activation that every rank holds must draw the same on all of them,
+and dropout on their slices of one must not.
 
-Between two collectives the ranks draw for slices of different sizes, and their generators drift apart. So each
-collective seeds them anew. The next seed follows from the last, which is part of the state that activation
-checkpointing saves: a layer that is run again draws what it drew before.
+So a layer that gives out a slice seeds the generators by rank, and each collective seeds them alike again. The next
+seed follows from the last, which is part of the state that activation checkpointing saves: a layer that is run again
+draws what it drew before.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ from contextvars import ContextVar
 
 import torch
 from torch import nn
+
+_SEEDS, _BRANCH_STEP = 1 << 48, 0x9E3779B97F4B
 
 _generators: ContextVar[Sequence[torch.Generator]] = ContextVar("generators", default=())
 
@@ -35,7 +38,7 @@ def aligned(device: torch.device, seed: int) -> Iterator[None]:
     states, token = [generator.get_state() for generator in generators], _generators.set(generators)
     try:
         for generator in generators:
-            generator.manual_seed(seed)
+            generator.manual_seed(seed % _SEEDS)
         yield
     finally:
         _generators.reset(token)
@@ -44,5 +47,16 @@ def aligned(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def realign() -> None:
+    _reseed(0)
+
+
+def diverge(rank: int) -> None:
+    _reseed(rank + 1)
+
+
+def _reseed(branch: int) -> None:
+    """A seed's high bits name its branch, so that the common one can be told from it. A CPU reads only the low 32."""
     for generator in _generators.get():
-        generator.manual_seed((generator.initial_seed() * 6364136223846793005 + 1442695040888963407) % (1 << 63))
+        last, seed = divmod(generator.initial_seed(), _SEEDS)
+        common = (seed - last * _BRANCH_STEP) * 0x5DEECE66D + 11
+        generator.manual_seed(branch * _SEEDS + (common + branch * _BRANCH_STEP) % _SEEDS)

@@ -1,6 +1,9 @@
 """Layers that hold a slice and compute, with their group, what the whole layer would."""
 
-from functools import cache
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -11,29 +14,14 @@ from transformers.pytorch_utils import Conv1D
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RequestError
 from hf_dsplugin.sharding.collectives import joined, summed
+from hf_dsplugin.sharding.dropout import diverge
+from hf_dsplugin.sharding.mixins import unmixed as unmixed
 from hf_dsplugin.sharding.shard import Shard
+from hf_dsplugin.sharding.tensor.sharded import own_slice
 
-
-def mix_in(module: Any, mixin: type) -> None:
-    """Puts `mixin` before the module's class. Transformers looks classes up by name, so the name stays."""
-    module.__class__ = _mixed(mixin, module.__class__, named_after=module.__class__)
-
-
-def mix_under(table: nn.Embedding, mixin: type) -> None:
-    """Puts `mixin` in the place of `nn.Embedding`, so that a subclass still scales or offsets what it looks up."""
-    own: Any = type(table)
-    table.__class__ = _mixed(*(() if own is nn.Embedding else (own,)), mixin, named_after=own)
-
-
-def unmixed(kind: type) -> type:
-    """The class that a module had before any mixin."""
-    return getattr(kind, "ds_unmixed", kind)
-
-
-@cache
-def _mixed(*bases: Any, named_after: Any) -> type:
-    names = {name: getattr(named_after, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(named_after.__name__, bases, names | {"ds_unmixed": unmixed(named_after)})
+_computing: ContextVar[nn.Module | None] = ContextVar("computing", default=None)
+# A linear layer whose forward the user has wrapped: their code gives it, and gets from it, whole activations.
+called_as_whole: ContextVar[nn.Module | None] = ContextVar("called_as_whole", default=None)
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,11 +33,46 @@ def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result.add_(bias)
 
 
+def sliced(module: Any, name: str) -> Any:
+    """A tensor of a split module, as this rank computes with it."""
+    tensor, shard = getattr(module, name), module.ds_shards.get(name)
+    return tensor if tensor is None or shard is None else own_slice(tensor, shard)
+
+
+@contextlib.contextmanager
+def computing(module: nn.Module) -> Iterator[None]:
+    """In this thread, and apart from the modules that it calls, an `OnSlices` module's tensors are its slices."""
+    token = _computing.set(module)
+    try:
+        yield
+    finally:
+        _computing.reset(token)
+
+
+@cache
+def on_slices(base: Any, method: str) -> type:
+    """A mixin for a module whose own code, in one method, is right for a slice: experts, or a quantized layer."""
+
+    @wraps(getattr(base, method))
+    def compute(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with computing(self):
+            return getattr(base, method)(self, *args, **kwargs)
+
+    def __getattr__(self: Any, name: str) -> Any:
+        found = base.__getattr__(self, name)
+        if _computing.get() is self and found is not None and (shard := self.ds_shards.get(name)):
+            return own_slice(found, shard)
+        return found
+
+    return type("OnSlices", (), {method: compute, "__getattr__": __getattr__})
+
+
 def affine(linear: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer's own product, quantized or not, with a bias of the caller's choice."""
-    if hasattr(linear, "affine"):
+    if hasattr(type(linear), "affine"):
         return linear.affine(x, bias)
-    return dense_linear(x, linear.weight.T if isinstance(linear, Conv1D) else linear.weight, bias)
+    weight = sliced(linear, "weight")
+    return dense_linear(x, weight.T if isinstance(linear, Conv1D) else weight, bias)
 
 
 def _can_read(tensor: Tensor) -> bool:
@@ -76,8 +99,15 @@ def embed_share(ids: Tensor, weight: Tensor, first_id: int, padding_id: int | No
 
 
 class SlicedLinear(nn.Module):
+    """Column-parallel: its result is this rank's slice, so it needs no collective."""
+
+    group: Group
+    shard: Shard  # of the weight
+
     def forward(self, input: Tensor) -> Tensor:
-        return affine(self, input, self.bias)  # type: ignore[arg-type]
+        diverge(self.group.rank)
+        own = affine(self, input, sliced(self, "bias"))
+        return joined(self.group, own, self.shard, -1) if called_as_whole.get() is self else own
 
 
 class SplitLayer(nn.Module):
@@ -95,24 +125,28 @@ class InnerLayer(SplitLayer):
 
 class SummedLinear(InnerLayer):
     def forward(self, x: Tensor) -> Tensor:
-        total = summed(self.group, affine(self, x, None))
+        own = self.shard.cut(x, -1) if called_as_whole.get() is self else x
+        total = summed(self.group, affine(self, own, None))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
 class GatheredLinear(SplitLayer):
     def forward(self, input: Tensor) -> Tensor:
-        return joined(self.group, affine(self, input, self.bias), self.shard, -1)
+        return joined(self.group, affine(self, input, sliced(self, "bias")), self.shard, -1)
 
 
 class SpanningNorm(InnerLayer):
     """Its statistics are of all the ranks' features. `shard` is its input's."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.shard.cut(super().forward(joined(self.group, x, self.shard, -1)), -1).contiguous()
+        whole = super().forward(joined(self.group, x, self.shard, -1))
+        diverge(self.group.rank)
+        return self.shard.cut(whole, -1).contiguous()
 
 
 class SummedExperts(InnerLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        diverge(self.group.rank)
         if self.group.rank and (bias := self._parameters.get("down_proj_bias")) is not None:
             vars(self)["down_proj_bias"] = bias * 0  # hides the parameter: the sum must hold it once
         try:
@@ -124,7 +158,8 @@ class SummedExperts(InnerLayer):
 class SplitEmbedding(SplitLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         check_token_ids(input, self.shard.shape[0])
-        return summed(self.group, embed_share(input, self.weight, self.shard.span(0).start, self.padding_idx))
+        own = embed_share(input, sliced(self, "weight"), self.shard.span(0).start, self.padding_idx)
+        return summed(self.group, own)
 
 
 class CheckedTable(nn.Embedding):

@@ -171,6 +171,11 @@ def make_plan(
     return Plan(tp_size, tp_rank, found.architecture, tensors, roles, attention, spanning)
 
 
+def part_name(name: str, attribute: str) -> str:
+    """Of one of a weight's parts, which lie beside it in its module."""
+    return f"{name.rpartition('.')[0]}.{attribute}".lstrip(".")
+
+
 def layer_of(name: str) -> str:
     numbered = re.match(r"(.*?\.\d+)\.", f".{name}")
     return numbered[1] if numbered else f".{name}".rpartition(".")[0] or "."

@@ -1,7 +1,7 @@
 """Slice arithmetic."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -35,6 +35,11 @@ class Shard:
         return any(len(set(spans)) > 1 for spans in self.sections)
 
     @property
+    def is_repeated(self) -> bool:
+        """Whether several ranks of a group hold some element."""
+        return not self.is_split or any(len(set(spans)) < len(spans) for spans in self.sections)
+
+    @property
     def spans(self) -> Spans:
         """Of a tensor that has at most one section."""
         (spans,) = self.sections or ((),)
@@ -66,6 +71,16 @@ class Shard:
         pieces = [whole.narrow(dim, spans[self.rank].start, len(spans[self.rank])) for spans in self.sections]
         return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0] if pieces else whole
 
+    def window(self, rows: range) -> tuple["Shard", Spans]:
+        """How some rows of the whole are split, and which rows of this rank's part they are."""
+        shape = (len(rows), *self.shape[1:])
+        if self.dim or not self.sections:
+            return replace(self, shape=shape), (rows,)
+        sections = tuple(tuple(_clip(span, rows) for span in spans) for spans in self.sections)
+        own = self.ranges(0)
+        places = zip(own, accumulate(map(len, own), initial=0), strict=False)
+        return Shard(shape, 0, sections, self.rank), tuple(_clip(rows, span, start) for span, start in places)
+
     def padded(self, part: Tensor, dim: int | None = None) -> Tensor:
         """As long as the longest rank's part, for a collective."""
         dim = self.dim if dim is None else dim
@@ -87,6 +102,11 @@ class Shard:
                 pieces.append(parts[rank].narrow(dim, offset + end - span.start, span.stop - end))
                 end = span.stop
         return torch.cat(pieces, dim) if pieces else parts[0]
+
+
+def _clip(span: range, window: range, start: int = 0) -> range:
+    """The part of `span` inside `window`, counted from the window's first index, which is `start`."""
+    return range(*(start + min(max(edge - window.start, 0), len(window)) for edge in (span.start, span.stop)))
 
 
 def _end_to_end(lengths: Iterable[int]) -> Spans:

@@ -1,7 +1,7 @@
 """Data parallelism for the parameters that every replica holds whole. ZeRO-3 reduces the others during backward."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,15 +12,16 @@ from hf_dsplugin.distributed.buckets import average_each, copy_from_first
 from hf_dsplugin.distributed.following import together
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.training.placement import Placements, engines_in
+from hf_dsplugin.generation.randomness import seed_alike
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, local_shard
+from hf_dsplugin.training.placement import engines_in
 from hf_dsplugin.training.replicas import Replicas
-from hf_dsplugin.zero3.weights import PagedWeight
 
 _averagers: weakref.WeakKeyDictionary[nn.Module, "Averager"] = weakref.WeakKeyDictionary()
 
 
 class Averager:
-    """Averaging twice changes nothing, so it can wait until the gradients are used, however many were added up."""
+    """Averages the gradients as each backward ends, as DDP does. Twice changes nothing, so `no_sync` only delays it."""
 
     def __init__(self, model: nn.Module, replicas: Replicas) -> None:
         self._model: Any = weakref.proxy(model)
@@ -28,10 +29,11 @@ class Averager:
         self._watched = WeakIdKeyDictionary()
         self.is_due = False  # some gradients are still this replica's own
         self.is_paused = False  # by `no_sync`
+        self._backward = -1  # the latest that has been asked to end with an average
 
     def start_alike(self) -> None:
         """Collective. What the user has made or changed since the load may come from each rank's own seed."""
-        model, placements = self._model, Placements()
+        model = self._model
         roots = [engine.module() for engine in engines_in(model)]
         loaded = {id(buffer) for root in roots for buffer in root.buffers()}
         loaded |= {
@@ -40,10 +42,11 @@ class Averager:
         made = [t for t in (*self._ordinary(), *model.buffers()) if t.requires_grad or id(t) not in loaded]
         replicas = self._replicas
         with replicas.everyone("prepare"):
-            whole = [tensor for tensor in made if placements[tensor].is_whole]
+            whole = [tensor for tensor in made if not isinstance(tensor, ShardedTensor)]
             for group, tensors in ((replicas.peers, whole), (replicas.counterparts, made)):
                 group.channel.agree({"the number of weights to train": sum(tensor.numel() for tensor in tensors)})
-                copy_from_first(group, [tensor.detach() for tensor in tensors])
+                copy_from_first(group, [local_shard(tensor).detach() for tensor in tensors])
+            seed_alike(replicas.peers)  # for dropout in the user's own modules
         self._watch()
 
     def owns_any(self, ids: set[int]) -> bool:
@@ -59,8 +62,10 @@ class Averager:
         inside = {id(parameter) for root in split for parameter in root.parameters()}
         tracking = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
         statistics = [buffer for module in tracking for buffer in module.buffers()]
-        self._average(self._replicas.peers, [p for p in trainable if id(p) not in inside], statistics)
-        self._average(self._replicas.counterparts, trainable, statistics)
+        self._average(
+            self._replicas.peers, [p for p in trainable if id(p) not in inside and p is local_shard(p)], statistics
+        )
+        self._average(self._replicas.counterparts, list(map(local_shard, trainable)), statistics)
         self._watch()
         self.is_due = False
 
@@ -82,7 +87,7 @@ class Averager:
             copy_from_first(group, statistics)
 
     def _ordinary(self) -> list[Tensor]:
-        return [parameter for parameter in self._model.parameters() if not isinstance(parameter, PagedWeight)]
+        return [p for p in self._model.parameters() if not (isinstance(p, ShardedTensor) and p.store.pages)]
 
     def _watch(self) -> None:
         """So that a plain `loss.backward()` counts too."""
@@ -90,11 +95,35 @@ class Averager:
 
         def mark(parameter: Tensor) -> None:
             if averager := own():
-                averager.is_due = True
+                averager._mark()
 
         for parameter in self._ordinary():
-            if parameter.requires_grad and parameter not in self._watched:
-                self._watched[parameter] = parameter.register_post_accumulate_grad_hook(mark)
+            if parameter.requires_grad and (local := local_shard(parameter)) not in self._watched:
+                self._watched[local] = local.register_post_accumulate_grad_hook(mark)
+
+    def _mark(self) -> None:
+        self.is_due = True
+        if not self.is_paused and (backward := torch._C._current_graph_task_id()) != self._backward:
+            self._backward = backward
+            _after_backward(self.settle)
+
+
+def _after_backward(action: Callable[[], None]) -> None:
+    """When the outermost one ends: a sharded model, and reentrant checkpointing, each run one inside a node."""
+
+    def at_end() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            action()
+            return
+
+        def go_on(gradients: Any) -> None:
+            for handle in handles:
+                handle.remove()
+            _after_backward(action)
+
+        handles = [node.register_prehook(go_on) for node, _ in outer.next_functions if node is not None]
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
 def replicate(model: nn.Module, replicas: Replicas) -> None:
@@ -106,10 +135,6 @@ def replicate(model: nn.Module, replicas: Replicas) -> None:
 
 def averager_of(model: nn.Module) -> Averager | None:
     return _averagers.get(getattr(model, "_orig_mod", model))
-
-
-def is_any_replicated() -> bool:
-    return bool(_averagers)
 
 
 def settle_gradients(parameters: Iterable[Tensor]) -> None:

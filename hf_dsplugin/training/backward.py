@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from hf_dsplugin.distributed.buckets import sum_each
 from hf_dsplugin.distributed.following import together
@@ -20,17 +20,18 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.generation.scope import Scope, entering
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.sharding import dropout
 from hf_dsplugin.sharding.collectives import running_backward
+from hf_dsplugin.sharding.scope import Scope, entering
 from hf_dsplugin.sharding.shard import Shard
-from hf_dsplugin.training.placement import Placements
-from hf_dsplugin.zero3.weights import PagedWeight
+from hf_dsplugin.sharding.tensor.gradients import check_same_loss, pass_on
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, full_tensor, local_shard
 
 
 def differentiably(engine: Engine, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`forward` is a call of `module` from outside, which the ranks make together."""
+    args, kwargs = tree_map_only(ShardedTensor, full_tensor, (args, kwargs))  # such as some rows of the embedding
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     group = engine.group
@@ -47,7 +48,9 @@ def differentiably(engine: Engine, module: nn.Module, forward: Callable[..., Any
         return output
     edges = [get_gradient_edge(result) for result in results.values()]
     found = (*module.parameters(), *(_leaves_under(edges) if group.size > 1 else ()))
-    others = {id(leaf): leaf for leaf in found if leaf.requires_grad and not isinstance(leaf, PagedWeight)}
+    sharded = [weight for weight in module.parameters() if isinstance(weight, ShardedTensor)]
+    slices = {id(weight.slice()) for weight in sharded if weight.store.placement.shard.is_split}
+    others = {id(leaf): leaf for leaf in found if leaf.requires_grad and id(leaf) not in slices}
     leaves = {id(copy): copy for copy in copies.values()} | others
     graph = _Graph(
         engine,
@@ -55,7 +58,6 @@ def differentiably(engine: Engine, module: nn.Module, forward: Callable[..., Any
         list(leaves.values()),
         len(copies),
         service_of(group).latest if group.size > 1 else None,
-        torch.is_autocast_enabled(group.device.type) and torch.get_autocast_dtype(group.device.type) == torch.float16,
     )
     sources = [*inputs.values(), *graph.leaves[len(copies) :], torch.empty(0, requires_grad=True)]
     attached = dict(zip(results, _Boundary.apply(graph, list(results.values()), *sources), strict=True))
@@ -63,7 +65,7 @@ def differentiably(engine: Engine, module: nn.Module, forward: Callable[..., Any
 
 
 def _is_followed(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and not isinstance(value, PagedWeight)
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def _leaves_under(edges: Iterable[GradientEdge]) -> Iterator[Tensor]:
@@ -102,45 +104,52 @@ class _Graph:
 
     engine: Engine
     edges: list[GradientEdge]  # of its results
-    leaves: list[Tensor]  # in the place of its inputs; then the ordinary parameters
+    leaves: list[Tensor]  # in the place of its inputs; then the parameters
     inputs: int
     turn: Any  # how the TP group ran it
-    may_overflow: bool
 
     def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """For each leaf, what autograd has yet to add to its gradient."""
         engine, group = self.engine, self.engine.group
-        with engine.together(), self._with_peers([gradient is not None for gradient in gradients]), engine.weights(0):
+        is_whole_backward = torch.autograd._is_checkpoint_valid()  # not `autograd.grad`, which must change no `.grad`
+        # Most gradients are final as they come, and go straight into `.grad`.
+        apart = [
+            leaf
+            for index, leaf in enumerate(self.leaves)
+            if index < self.inputs or not is_whole_backward or _needs_sum(leaf, group) or _hooks_of(leaf)
+        ]
+        with engine.together(), self._with_peers(gradients), _set_apart(apart):
             if torch.is_grad_enabled():
                 raise UnsupportedError("create_graph=True is not supported with tp_size > 1, zero_stage=3 or offload.")
-            placements = Placements([engine])
-            shards = [placements[leaf].shard for leaf in self.leaves]
-            with self._paging():
-                found = self._differentiate(gradients, shards)
-            _complete(group, [(new, shard) for new, shard in zip(found, shards, strict=True) if new is not None])
-        if self.may_overflow:
-            _overflow_together(engine)
-        return found
+            with engine.weights(0), self._paging():
+                self._differentiate(gradients, None if is_whole_backward else self._inner_leaves())
+            found = {id(leaf): leaf.grad for leaf in apart}
+            partial = [(found[id(leaf)], _shard_of(leaf)) for leaf in apart if _needs_sum(leaf, group)]
+            _complete(group, [(local_shard(new), shard) for new, shard in partial if new is not None])
+        return [found.get(id(leaf)) for leaf in self.leaves]
 
     @contextlib.contextmanager
-    def _with_peers(self, followed: list[bool]) -> Iterator[None]:
-        group, turn = self.engine.group, self.turn
+    def _with_peers(self, gradients: Sequence[Tensor | None]) -> Iterator[None]:
+        engine, group, turn = self.engine, self.engine.group, self.turn
         if group.size == 1:
             yield
             return
-        with together(group, self.engine.timeout, "backward"), contextlib.ExitStack() as stack:
+        with together(group, engine.timeout, "backward"), contextlib.ExitStack() as stack:
             if not turn.is_unanimous:
                 raise DisagreementError(
                     "For backward, the ranks of a TP group must give the model the same batch, as a data loader "
                     "from accelerator.prepare does."
                 )
-            trainable = sum(parameter.requires_grad for parameter in self.engine.module().parameters())
+            trainable = sum(parameter.requires_grad for parameter in engine.module().parameters())
+            followed = [gradient is not None for gradient in gradients]
             facts = {"the forward": turn.number, "the outputs in the loss": followed, "trainable tensors": trainable}
             group.channel.agree(facts)
+            check_same_loss(group, [gradient for gradient in gradients if gradient is not None])
             # Activation checkpointing runs layers again, as they ran the first time.
             stack.enter_context(entering(group, Scope.SHARED))
             stack.enter_context(without_cudnn_attention())
-            if turn.has_dropout:
+            stack.enter_context(turn.mode.hooks.running_for(engine, range(group.size)))
+            if turn.mode.has_dropout:
                 stack.enter_context(dropout.aligned(group.device, 0))
             with running_backward(group):
                 yield
@@ -156,7 +165,15 @@ class _Graph:
         engine.pager.expect_backward()
         return engine.pager.gradients.collecting(complete)
 
-    def _differentiate(self, gradients: Sequence[Tensor | None], shards: list[Shard]) -> list[Tensor | None]:
+    def _inner_leaves(self) -> list[Tensor]:
+        """All that a gradient must reach on its way to `leaves`. Weights on disk take none."""
+        pager = self.engine.pager
+        if pager and pager.settings.offload == "disk":
+            return [leaf for leaf in self.leaves if not isinstance(leaf, ShardedTensor)]
+        slices = [leaf.slice() for leaf in self.leaves if isinstance(leaf, ShardedTensor) and leaf.trains_locally]
+        return [*self.leaves, *slices, *([pager.gradients.anchor] if pager else [])]
+
+    def _differentiate(self, gradients: Sequence[Tensor | None], only: list[Tensor] | None) -> None:
         size = self.engine.group.size
         # Every rank has the whole gradient of what it was returned, and so carries an equal part of it.
         given = [(edge, new) for edge, new in zip(self.edges, gradients, strict=True) if new is not None]
@@ -164,28 +181,39 @@ class _Graph:
         parts = [new / size if size > 1 else new for _, new in given]
         retains = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
         with torch.autograd.set_multithreading_enabled(False):  # the call belongs to this thread
-            if not torch.autograd._is_checkpoint_valid():  # `autograd.grad`, which must change no `.grad`
-                found = (
-                    torch.autograd.grad(edges, self.leaves, parts, retains, allow_unused=True) if self.leaves else ()
-                )
-                return [None if new is None else new.clone() for new in found]
-
-            # Most gradients are final as they come, and go straight into `.grad`.
-            apart = [i for i, shard in enumerate(shards) if i < self.inputs or (size > 1 and _is_repeated(shard))]
-            before = {index: self.leaves[index].grad for index in apart}
-            try:
-                for index in apart:
-                    self.leaves[index].grad = None
-                torch.autograd.backward(edges, parts, retains)
-                return [leaf.grad if index in before else None for index, leaf in enumerate(self.leaves)]
-            finally:
-                for index, gradient in before.items():
-                    self.leaves[index].grad = gradient
+            if only != []:
+                torch.autograd.backward(edges, parts, retains, inputs=only)
 
 
-def _is_repeated(shard: Shard) -> bool:
-    """Whether several ranks hold some element."""
-    return not shard.is_split or any(len(set(spans)) < len(spans) for spans in shard.sections)
+def _shard_of(leaf: Tensor) -> Shard:
+    is_weight = isinstance(leaf, ShardedTensor) and leaf.trains_locally
+    return leaf.store.placement.shard if is_weight else Shard(tuple(leaf.shape))  # type: ignore[attr-defined]
+
+
+def _needs_sum(leaf: Tensor, group: Group) -> bool:
+    """Whether this rank gets only a part of some element's gradient. The pager sums a paged weight's on its way."""
+    return group.size > 1 and _shard_of(leaf).is_repeated and not (isinstance(leaf, ShardedTensor) and leaf.store.pages)
+
+
+def _hooks_of(leaf: Tensor) -> list[tuple[dict[int, Any], int]]:
+    tables = (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)
+    return [(table, key) for table in tables if table for key, hook in table.items() if hook is not pass_on]
+
+
+@contextlib.contextmanager
+def _set_apart(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Inside, `.grad` collects the new gradient alone, unseen by hooks. They see it whole, when autograd adds it."""
+    before = [leaf.grad for leaf in leaves]
+    hooks = [(table, key, table.pop(key)) for leaf in leaves for table, key in _hooks_of(leaf)]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        yield
+    finally:
+        for leaf, gradient in zip(leaves, before, strict=True):
+            leaf.grad = gradient
+        for table, key, hook in hooks:
+            table[key] = hook
 
 
 def _complete(group: Group, gradients: list[tuple[Tensor, Shard]]) -> None:
@@ -196,7 +224,7 @@ def _complete(group: Group, gradients: list[tuple[Tensor, Shard]]) -> None:
             sums.append(gradient)
             continue
         sections = (
-            gradient.split([len(span) for span in shard.ranges(shard.dim)], shard.dim) if _is_repeated(shard) else ()
+            gradient.split([len(span) for span in shard.ranges(shard.dim)], shard.dim) if shard.is_repeated else ()
         )
         for own, spans in zip(sections, shard.sections, strict=False):
             if len(distinct := list(dict.fromkeys(spans))) < len(spans):
@@ -208,16 +236,3 @@ def _complete(group: Group, gradients: list[tuple[Tensor, Shard]]) -> None:
     sum_each(group, sums)
     for own, total in widened:
         own.copy_(total)
-
-
-def _overflow_together(engine: Engine) -> None:
-    """A GradScaler looks at one rank's gradients, and every rank must skip the step if any has to."""
-    gradients = [found for parameter in engine.module().parameters() if (found := parameter.grad) is not None]
-    gradients = [gradient for gradient in gradients if gradient.numel()]
-    peaks = [peak.to(engine.group.device) for peak in torch._foreach_norm(gradients, torch.inf)] if gradients else []
-    overflows = bool(peaks) and not torch.stack(peaks).isfinite().all().item()
-    for group in (engine.group, *([engine.pager.gatherer.group] if engine.pager else [])):
-        with together(group, engine.timeout, "backward"):
-            overflows = any(group.channel.share(overflows))
-    for gradient in gradients if overflows else ():
-        gradient.fill_(torch.inf)

@@ -6,8 +6,7 @@ Everything here is collective, inside a call of every group. Rank 0 writes, and 
 import contextlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +19,23 @@ from hf_dsplugin.checkpoint.writing import write_safetensors
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.quantization.four_bit import FourBitLinear
 from hf_dsplugin.quantization.int8 import Int8Linear
-from hf_dsplugin.training.optimizers import is_per_element
-from hf_dsplugin.training.placement import Placement, Placements
-from hf_dsplugin.zero3.weights import PagedWeight, values_of
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, full_tensor
+from hf_dsplugin.training.optimizers import is_per_element, parameters_of
 
 VERSION = 1  # of an optimizer's folder
 _DESCRIPTION = "optimizer.json"
 _TENSOR = "$tensor"
+_QUANTIZED = Int8Linear | FourBitLinear
 
 
-def _write(tensors: Mapping[str, tuple[Sequence[int], Tensor, Callable[[], Tensor]]], path: Path | None) -> None:
-    """Each tensor comes with its whole shape, and the collective that makes it whole. Without a path, only joins in."""
-    wholes = ((name, whole()) for name, (_, _, whole) in tensors.items())
+def _write(tensors: Mapping[str, Tensor], path: Path | None) -> None:
+    """One whole tensor at a time. Without a path, only joins in."""
+    wholes = ((name, whole_value(tensor)) for name, tensor in tensors.items())
     if path is None:
         for _ in wholes:
             pass
         return
-    layout = {name: torch.empty(shape, dtype=own.dtype, device="meta") for name, (shape, own, _) in tensors.items()}
+    layout = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
     write_safetensors({path: layout}, wholes)
 
 
@@ -54,59 +53,38 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"Can't read {path}: {error}") from None
 
 
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """What a `state_dict` has, as the model holds it."""
-    return {
-        f"{path}.{name}".lstrip("."): tensor
-        for path, module in model.named_modules(remove_duplicate=False)
-        for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None and name not in module._non_persistent_buffers_set
-    }
-
-
-def placed_tensors(model: nn.Module) -> dict[str, Placement]:
-    if _quantized_layers(model):
-        raise UnsupportedError("A quantized model is saved by its own save_pretrained, or as a PEFT adapter.")
-    placements = Placements()
-    return {name: placements[tensor] for name, tensor in named_tensors(model).items()}
-
-
-def _quantized_layers(model: nn.Module) -> set[nn.Module]:
-    return {module for module in model.modules() if isinstance(module, Int8Linear | FourBitLinear)}
+def placed_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return model.state_dict()
 
 
 def save_module(model: nn.Module, folder: Path, writes: bool) -> None:
     """For a module of the user's own: its `state_dict` as `model.safetensors`, with a tied tensor under one name."""
-    placed = placed_tensors(model)
-    first_names = {id(placement.parameter): name for name, placement in reversed(placed.items())}
-    tensors = {
-        name: (placement.shard.shape, placement.parameter, partial(whole_value, placement))
-        for name, placement in placed.items()
-        if first_names[id(placement.parameter)] == name
-    }
+    if any(isinstance(module, _QUANTIZED) for module in model.modules()):
+        raise UnsupportedError("A quantized model is saved by its own save_pretrained, or as a PEFT adapter.")
+    state = model.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
     with replacing(folder, None) if writes else contextlib.nullcontext() as draft:
-        _write(tensors, draft and draft / "model.safetensors")
+        _write({name: state[name] for name in reversed(first_names.values())}, draft and draft / "model.safetensors")
 
 
-def whole_value(placement: Placement) -> Tensor:
-    return placement.join(values_of(placement.parameter))
+def whole_value(tensor: Tensor) -> Tensor:
+    return full_tensor(tensor.detach())
 
 
 @torch.no_grad()
 def restore_weights(model: nn.Module, stored: Mapping[str, Stored], source: Path) -> None:
-    """Changes nothing unless the checkpoint suits the model. Weights that can't have changed are not read."""
-    placements, tensors, quantized = Placements(), named_tensors(model), _quantized_layers(model)
-    found: dict[int, tuple[Placement, Stored]] = {}
+    """Changes nothing unless the checkpoint suits the model. Quantized weights can't have changed, and are not read."""
+    tensors = model.state_dict(keep_vars=True)
+    quantized = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, _QUANTIZED))
+    found: dict[int, tuple[Tensor, Stored]] = {}
     for name, tensor in tensors.items():
-        path, _, attribute = name.rpartition(".")
-        is_fixed = model.get_submodule(path) in quantized and attribute != "bias"
-        if name in stored and not is_fixed and not (isinstance(tensor, PagedWeight) and tensor.rests_on_disk):
-            _check_shape(stored[name].shape, placements[tensor].shard.shape, f"{name} in {source}")
-            found[id(tensor)] = placements[tensor], stored[name]
+        if name in stored and (name.endswith(".bias") or not name.startswith(quantized)):
+            _check_shape(stored[name].shape, tensor.shape, f"{name} in {source}")
+            found[id(tensor)] = tensor, stored[name]
     if missing := [name for name, tensor in tensors.items() if tensor.requires_grad and id(tensor) not in found]:
         raise CheckpointError(f"The checkpoint in {source} lacks {missing[0]}.")
-    for placement, saved in found.values():
-        placement.held.copy_(placement.cut(saved.read_whole()))
+    for tensor, saved in found.values():
+        tensor.copy_(saved.read_whole())
 
 
 def _check_shape(saved: Iterable[int], needed: Iterable[int], what: str) -> None:
@@ -114,32 +92,22 @@ def _check_shape(saved: Iterable[int], needed: Iterable[int], what: str) -> None
         raise CheckpointError(f"{what} has the shape {tuple(saved)}; the model needs {tuple(needed)}.")
 
 
-def _placed(optimizer: optim.Optimizer) -> list[Placement]:
-    """In the order by which PyTorch numbers an optimizer's parameters, which no layout changes."""
-    placements = Placements()
-    return [placements[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def save_optimizer(optimizer: optim.Optimizer, folder: Path, writes: bool) -> None:
-    placed, own = _placed(optimizer), optimizer.state_dict()
-    tensors: dict[str, Any] = {}
+    own, tensors = optimizer.state_dict(), {}
 
-    def describe(value: Any, path: str, placement: Placement | None) -> Any:
+    def describe(value: Any, path: str) -> Any:
         if isinstance(value, dict):
-            return {key: describe(item, f"{path}.{key}", placement) for key, item in value.items()}
+            return {key: describe(item, f"{path}.{key}") for key, item in value.items()}
         if not isinstance(value, Tensor):
             return value
-        if placement and is_per_element(path.rpartition(".")[2], value, placement.held):
-            tensors[path] = placement.shard.shape, value, partial(placement.whole, value)
-        else:
-            tensors[path] = value.shape, value, value.detach
+        tensors[path] = value
         return {_TENSOR: path}
 
     description = {
         "version": VERSION,
-        "shapes": [placement.shard.shape for placement in placed],
-        "param_groups": [describe(group, f"group{index}", None) for index, group in enumerate(own["param_groups"])],
-        "state": {index: describe(state, str(index), placed[index]) for index, state in sorted(own["state"].items())},
+        "shapes": [parameter.shape for parameter in parameters_of(optimizer)],
+        "param_groups": [describe(group, f"group{index}") for index, group in enumerate(own["param_groups"])],
+        "state": {index: describe(state, str(index)) for index, state in sorted(own["state"].items())},
     }
     try:
         text = json.dumps(description)
@@ -157,7 +125,7 @@ def save_optimizer(optimizer: optim.Optimizer, folder: Path, writes: bool) -> No
 
 def load_optimizer(optimizer: optim.Optimizer, source: Path) -> None:
     """From our folder, or from the file that one stock process wrote."""
-    placed, stored = _placed(optimizer), {}
+    parameters, stored = parameters_of(optimizer), {}
     if source.is_dir():
         saved = _read_json(source / _DESCRIPTION)
         if (version := saved.get("version")) != VERSION:
@@ -173,17 +141,18 @@ def load_optimizer(optimizer: optim.Optimizer, source: Path) -> None:
     if sizes != needed:
         raise CheckpointError(f"{source} is for groups of {sizes} parameters, but this optimizer's have {needed}.")
     for index, shape in enumerate(saved.get("shapes", ())):
-        _check_shape(shape, placed[index].shard.shape, f"Parameter {index} of {source}")
+        _check_shape(shape, parameters[index].shape, f"Parameter {index} of {source}")
 
-    def restore(key: str, value: Any, placement: Placement | None) -> Any:
+    def restore(key: str, value: Any, parameter: Tensor | None) -> Any:
         if isinstance(value, dict) and _TENSOR not in value:
-            return {name: restore(name, item, placement) for name, item in value.items()}
+            return {name: restore(name, item, parameter) for name, item in value.items()}
         if isinstance(value, dict):
             if value[_TENSOR] not in stored:
                 raise CheckpointError(f"{source} lacks the tensor {value[_TENSOR]}.")
             value = stored[value[_TENSOR]].read_whole()
-        if placement and is_per_element(key, value, torch.Size(placement.shard.shape)):
-            return placement.cut(value).to(placement.held.device, copy=True, memory_format=torch.contiguous_format)
+        if parameter is not None and is_per_element(key, value, parameter.shape):
+            is_sharded = isinstance(parameter, ShardedTensor)
+            return parameter.from_whole(value) if is_sharded else value.to(parameter.device, copy=True)  # type: ignore[attr-defined]
         return value
 
     groups = [
@@ -193,5 +162,5 @@ def load_optimizer(optimizer: optim.Optimizer, source: Path) -> None:
         }
         for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True)
     ]
-    state = {int(index): restore("", values, placed[int(index)]) for index, values in saved["state"].items()}
+    state = {int(index): restore("", values, parameters[int(index)]) for index, values in saved["state"].items()}
     optimizer.load_state_dict({"state": state, "param_groups": groups})

@@ -1,47 +1,106 @@
-"""Optimizers over shards. One that treats each element on its own needs no change, and no other is right."""
+"""Optimizers over sharded weights. Any is right on them, and those that treat each element on its own are also fast:
+their step runs on the local tensors."""
 
-import weakref
+from collections import ChainMap, defaultdict
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from hf_dsplugin.distributed.following import together
+from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.training.placement import Placements, sharded_engines
-from hf_dsplugin.zero3.weights import PagedWeight
+from hf_dsplugin.sharding.tensor import history
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
+from hf_dsplugin.training.averaging import settle_gradients
+from hf_dsplugin.training.placement import sharded_engines
 
-ELEMENTWISE = ("AdamW", "Adam", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
+_ELEMENTWISE = ("AdamW", "Adam", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
+_TAKE_ADDRESSES = ("bitsandbytes", "apex", "deepspeed", "torchao")  # their kernels read a weight's memory
+_SETTINGS = (bool, int, float, str, tuple, Tensor)
 
-_adopted: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
 
-
-def adopt(optimizer: optim.Optimizer) -> None:
-    """Gives the optimizer this rank's share of each paged weight, in the place of its stand-in."""
-    _adopted.add(optimizer)
-    check(optimizer)
+@cache
+def watch_steps() -> None:
+    """From the first model that needs it, so that a program which has none steps as in stock."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def check(optimizer: optim.Optimizer) -> None:
     """Also comes before each step, since parameters can be added or thawed at any time."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+    for weight in parameters_of(optimizer):
+        if isinstance(weight, ShardedTensor) and weight.requires_grad:
+            if packages.intersection(_TAKE_ADDRESSES):
+                raise UnsupportedError(
+                    f"{type(optimizer).__name__} is not supported on weights that are sharded by tp_size, zero_stage=3 "
+                    "or offload, as its kernels need a whole tensor's memory. Use one that is written in PyTorch, or "
+                    "train LoRA adapters, which take any optimizer."
+                )
+            _local(weight)
+
+
+def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    """In the order by which PyTorch numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _local(weight: Tensor) -> Tensor:
+    if not (isinstance(weight, ShardedTensor) and weight.trains_locally):
+        return weight
+    return weight.store.pages.trained() if weight.store.pages else weight.store.local
+
+
+def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if hasattr(args[0], "ds_weights"):  # its step calls its parent's
+        return None
+    settle_gradients(parameters := parameters_of(optimizer))
     if not sharded_engines:
-        return
-    placements = Placements()
-    for group in optimizer.param_groups:
-        for index, parameter in enumerate(group["params"]):
-            if not parameter.requires_grad or placements[parameter].is_whole:
-                continue
-            _check_elementwise(optimizer)
-            if isinstance(parameter, PagedWeight):
-                group["params"][index] = _exchange(optimizer, parameter)
+        return None
+    check(optimizer)
+    sharded = [weight for weight in parameters if isinstance(weight, ShardedTensor) and weight.requires_grad]
+    for weight in sharded:
+        weight.store.before_write()
+    _check_ranks_agree(optimizer, parameters, sharded)
+    return ((_on_local_tensors(optimizer), *args[1:]), kwargs) if sharded and _is_elementwise(optimizer) else None
 
 
-def _check_elementwise(optimizer: optim.Optimizer) -> None:
+def _check_ranks_agree(optimizer: optim.Optimizer, parameters: list[Tensor], sharded: list[ShardedTensor]) -> None:
+    """Collective. Before anything changes, as ranks that stepped differently would hold parts of different models."""
+    timeouts: dict[Group, float] = {g: w.store.placement.timeout for w in sharded for g in w.store.placement.writers}
+    own = set(map(id, parameters))
+    for engine in sorted(sharded_engines, key=lambda engine: engine.number):  # for an adapter, which is whole
+        model, group = engine.modules.get(""), engine.group
+        if group.size > 1 and group not in timeouts and model and not own.isdisjoint(map(id, model.parameters())):
+            timeouts[group] = engine.timeout
+    facts = {"the optimizer": type(optimizer).__name__}
+    for index, settings in enumerate(optimizer.param_groups):
+        named = {f"the optimizer's {name} (group {index})": value for name, value in settings.items()}
+        facts |= {name: _rounded(value) for name, value in named.items() if isinstance(value, _SETTINGS)}
+    gradients = [gradient for weight in sharded if isinstance(gradient := weight.grad, ShardedTensor)]
+    facts["the number of sharded weights with a gradient"] = str(len(gradients))
+    _agree(list(timeouts.items()), facts, {each.store.name: each.store.histories for each in gradients})
+
+
+def _agree(groups: list[tuple[Group, float]], facts: dict[str, str], ledger: history.Ledger) -> None:
+    """The calls nest, so that every rank hears what any finds."""
+    if groups:
+        with together(*groups[0], "optimizer.step"):
+            groups[0][0].channel.agree(facts)
+            history.compare(groups[0][0], ledger)
+            _agree(groups[1:], facts, ledger)
+
+
+def _rounded(value: Any) -> str:
+    return f"{value.item():.5g}" if isinstance(value, Tensor) and value.numel() == 1 else str(value)
+
+
+def _is_elementwise(optimizer: optim.Optimizer) -> bool:
     owner = next(kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.") or _steps(kind))
-    if owner.__name__ not in ELEMENTWISE or owner is not getattr(optim, owner.__name__):
-        raise UnsupportedError(
-            f"{type(optimizer).__name__} is not supported on weights that are sharded by tp_size, zero_stage=3 or "
-            f"offload: each rank has only some of a tensor's elements. Use torch.optim's {', '.join(ELEMENTWISE)}, "
-            "or train LoRA adapters, which take any optimizer."
-        )
+    return owner.__name__ in _ELEMENTWISE and owner is getattr(optim, owner.__name__)
 
 
 def _steps(kind: type) -> bool:
@@ -50,22 +109,42 @@ def _steps(kind: type) -> bool:
     return step is not None and not step.__module__.startswith("torch.optim")
 
 
-def _exchange(optimizer: optim.Optimizer, weight: PagedWeight) -> Tensor:
-    if optimizer not in _adopted:
-        raise UnsupportedError(
-            "Under zero_stage=3 or offload, an optimizer must update this rank's share of each weight. Pass it and "
-            "the model to Accelerator(ds_plugin=plugin).prepare, or use Trainer."
-        )
-    values = weight.trained.values
-    if weight in optimizer.state:  # Adagrad makes its state at once
-        optimizer.state[values] = {
-            key: weight.trained.cut(value).to(values.device) if is_per_element(key, value, weight) else value
-            for key, value in optimizer.state.pop(weight).items()
-        }
-    return values
+def _on_local_tensors(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """A twin for one step. The optimizer itself keeps whole-acting weights and state, for whoever looks at it."""
+    twin: Any = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), state=defaultdict(dict), param_groups=[], ds_weights=[])
+    for group in optimizer.param_groups:
+        weights = [weight for weight in group["params"] if weight.requires_grad or weight.grad is not None]
+        twin.param_groups.append(ChainMap({"params": list(map(_local, weights))}, group))
+        for weight, local in zip(weights, twin.param_groups[-1]["params"], strict=True):
+            twin.ds_weights.append((weight, local))
+            state = optimizer.state.get(weight, {})
+            twin.state[local] = {key: _local_state(state, key, weight, local) for key in state}
+    return twin
 
 
-def is_per_element(key: str, value: object, like: Tensor | torch.Size) -> bool:
+def _local_state(state: dict[str, Any], key: str, weight: Any, local: Tensor) -> Any:
+    value = state[key]
+    if local is weight or not isinstance(value, Tensor):
+        return value
+    if is_per_element(key, value, weight.shape) and not isinstance(value, ShardedTensor):  # it was loaded whole
+        value = state[key] = weight.from_whole(value)
+    if isinstance(value, ShardedTensor):
+        return value.store.local
+    return value.cpu() if local.is_cpu else value  # a step count belongs beside an offloaded share
+
+
+def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    twin = args[0]
+    for weight, local in vars(twin).get("ds_weights", ()) if twin is not optimizer else ():
+        for key, value in twin.state[local].items():
+            state = optimizer.state[weight]
+            if local is weight or not is_per_element(key, value, local.shape):
+                state[key] = value
+            elif not (isinstance(known := state.get(key), ShardedTensor) and known.store.local is value):
+                state[key] = ShardedTensor.over(weight.store.like(value, f"{key} of {weight.store.name}"))
+
+
+def is_per_element(key: str, value: object, shape: torch.Size) -> bool:
     """The names tell for a parameter that is itself a scalar."""
-    shape = like.shape if isinstance(like, Tensor) else like
     return isinstance(value, Tensor) and value.shape == shape and key not in ("step", "mu_product", "eta", "mu")

@@ -6,6 +6,7 @@ finished serves its shares without running the model. In backward, a rank may na
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
@@ -14,10 +15,13 @@ from typing import Any, Protocol
 from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.following import refuse_other_business
 from hf_dsplugin.distributed.group import Group
-from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.errors import DisagreementError, UnsupportedError
+from hf_dsplugin.sharding.tensor import history
 
 
 class Holder(Protocol):
+    ledger: dict[str, history.Histories]
+
     def gather(self, index: int, is_wanted: bool) -> Any:
         """Collective. Starts to gather a block, and returns its arrival if this rank wants it."""
 
@@ -31,32 +35,50 @@ class Gatherer:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()  # by model
-        self._open = False
+        self._user: int | None = None  # the thread that has a session open
+        self._mixed: dict[int, str] = {}  # the models that the replicas have not changed alike, and where
+
+    def is_open(self) -> bool:
+        return self._user == threading.get_ident()
 
     @contextlib.contextmanager
     def session(self, timeout: float, need: int) -> Iterator[int]:
         """Collective. Gives the largest of the ranks' needs, and ends only when all of them have finished."""
         with self.group.call(timeout):
-            if self._open:
+            if self.is_open():
                 yield need
                 return
             refuse_other_business(self.group, needs := self.group.meet(need))
-            self._open = True
+            self._compare_histories()
+            self._user = threading.get_ident()
             try:
                 yield max(filter(None, needs), default=0)
                 self.serve()
             finally:
-                self._open = False
+                self._user = None
 
     def request(self, model: int, index: int, gradients: Sequence[str] = ()) -> Any:
         """A block's arrival; or with `gradients`, their reduction."""
         return self._round([model, index, list(gradients)])[1]
 
     def serve(self, offers: Sequence[Any] = ()) -> None:
-        refuse_other_business(self.group, offers)
+        if offers:
+            refuse_other_business(self.group, offers)
+            self._compare_histories()
         self.group.channel.patience = Patience.IDLE  # the others may generate for as long as they like
         while self._round(None)[0]:
             pass
+
+    def _compare_histories(self) -> None:
+        """Of every model, as each replica may call another. Only a call of one that differs is to fail."""
+        group, holders, self._mixed = self.group, dict(self.holders), {}
+        by_rank = group.channel.share({model: history.unconfirmed(group, h.ledger) for model, h in holders.items()})
+        for model, holder in holders.items():
+            try:
+                if all(str(model) in theirs for theirs in by_rank):
+                    history.confirm(group, holder.ledger, [theirs[str(model)] for theirs in by_rank])
+            except DisagreementError as error:
+                self._mixed[model] = str(error)
 
     def _round(self, own: list[Any] | None) -> tuple[bool, Any]:
         wanted: dict[tuple[int, int, bool], dict[str, None]] = {}
@@ -65,7 +87,9 @@ class Gatherer:
         arrival = None
         for (model, index, reduces), names in wanted.items():
             if (holder := self.holders.get(model)) is None:
-                raise UnsupportedError("A rank calls a model that this rank has deleted.")
+                raise UnsupportedError("A rank calls a model that this rank has deleted, or has not copied.")
+            if model in self._mixed:
+                raise DisagreementError(self._mixed[model])
             is_own = own is not None and (own[0], own[1], bool(own[2])) == (model, index, reduces)
             if reduces:
                 holder.reduce(index, names, is_own)

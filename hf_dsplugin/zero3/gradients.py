@@ -1,73 +1,19 @@
-"""What trains in the place of a paged weight: this rank's share of it, which gets the replicas' mean gradient."""
+"""ZeRO-3's backward: each block's gradients are averaged over the replicas, and each keeps its share."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hf_dsplugin.checkpoint.buffers import new_buffer, pinned_buffer
 from hf_dsplugin.sharding.blocks import Slot
 
 if TYPE_CHECKING:
     from hf_dsplugin.zero3.pager import Pager
 
 Completion = Callable[[dict[str, Tensor]], None]  # makes a TP group's partial gradients whole, in place, by name
-
-
-class Stretch(NamedTuple):
-    """The elements of a weight that this rank has of one block, and where they are in three flat tensors."""
-
-    in_share: slice
-    in_values: slice
-    in_weight: slice
-
-
-class Trained:
-    """`values` is flat, may be empty, and is the memory that gathers read: an optimizer's step needs no copy."""
-
-    def __init__(self, pager: "Pager", places: Sequence[tuple[int, Slot]]) -> None:
-        group, dtype = pager.gatherer.group, places[0][1].part.dtype
-        self.stretches: dict[int, Stretch] = {}  # by block
-        count = before = 0
-        for index, slot in places:
-            width = pager.blocks[index].nbytes // group.size // dtype.itemsize
-            first, length = slot.offset // dtype.itemsize - group.rank * width, slot.part.nbytes // dtype.itemsize
-            start, stop = (min(max(edge, 0), width) for edge in (first, first + length))
-            skipped = before + max(0, start - first)
-            self.stretches[index] = Stretch(
-                slice(start, stop), slice(count, count := count + stop - start), slice(skipped, skipped + stop - start)
-            )
-            before += length
-        shares: Any = pager.shares
-        with torch.inference_mode(False):
-            if len(places) == 1:
-                values = shares[index].view(dtype)[self.stretches[index].in_share]
-            else:
-                values = self._move_together(shares, dtype)[:count]
-            self.values = nn.Parameter(values)
-
-    def _move_together(self, shares: list[Tensor], dtype: torch.dtype) -> Tensor:
-        """A huge matrix has blocks to itself. Each share's padding, which nobody reads, lies under the next share."""
-        starts = {index: stretch.in_values.start * dtype.itemsize for index, stretch in self.stretches.items()}
-        nbytes, sample = max(start + len(shares[index]) for index, start in starts.items()), shares[next(iter(starts))]
-        memory = pinned_buffer(nbytes) if sample.is_pinned() else new_buffer(nbytes, sample.device)
-        for index, start in starts.items():
-            shares[index] = memory[start : start + len(shares[index])].copy_(shares[index])
-        return memory.view(dtype)
-
-    def cut(self, weight: Tensor) -> Tensor:
-        """This rank's elements of a tensor with the weight's shape."""
-        flat = weight.reshape(-1)
-        return torch.cat([flat[stretch.in_weight] for stretch in self.stretches.values()])
-
-    def paste(self, own: Tensor, weight: Tensor) -> Tensor:
-        """The inverse of `cut`."""
-        for stretch in self.stretches.values():
-            weight.view(-1)[stretch.in_weight] = own[stretch.in_values]
-        return weight
 
 
 class Gradients:
@@ -78,7 +24,6 @@ class Gradients:
 
     def __init__(self, pager: "Pager") -> None:
         self._pager: Pager = weakref.proxy(pager)
-        self.weights: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # stand-ins, by name
         self.anchor = torch.empty(0, requires_grad=True)  # what makes autograd follow a fetched weight
         self._complete: Completion | None = None
         self._block: int | None = None
@@ -119,7 +64,7 @@ class Gradients:
         for name in names:
             if not (is_own and name in self._collected):
                 self._slot(index, name).view(buffer).zero_()
-            values, stretch = (trained := self.weights[name].trained).values, trained.stretches[index]
+            values, stretch = (pages := pager.pages[name]).trained(), pages.stretch_in(index)
             if values.grad is None:
                 values.grad = torch.zeros_like(values)
             targets.setdefault(values.dtype, []).append((values.grad[stretch.in_values], stretch.in_share))

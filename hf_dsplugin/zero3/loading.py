@@ -55,4 +55,4 @@ def load_paged(
     room = int(budget * USABLE) - others - (0 if settings.offload else share_bytes)
     rooms, costs = zip(*world.channel.share([room, [block.nbytes for block in blocks]]), strict=True)
     agreed = Budget(min(rooms), [max(sizes) for sizes in zip(*costs, strict=True)], world.ranks_on_device)
-    return Pager(number, blocks, shares, agreed, gatherer_of(replicas), settings.timeout)
+    return Pager(number, blocks, shares, agreed, gatherer_of(replicas), settings, folder)

@@ -2,17 +2,21 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_dsplugin.checkpoint.buffers import BufferPool, new_buffer
-from hf_dsplugin.errors import UnsupportedError
-from hf_dsplugin.sharding.blocks import Block
+from hf_dsplugin.checkpoint.buffers import BufferPool, new_buffer, pinned_buffer
+from hf_dsplugin.settings import Settings
+from hf_dsplugin.sharding.blocks import Block, Slot
 from hf_dsplugin.sharding.memory import available_bytes, streaming_buffers
+from hf_dsplugin.sharding.tensor.history import Histories
+from hf_dsplugin.sharding.tensor.host_memory import file_buffer
 from hf_dsplugin.zero3.gathering import Gatherer
 from hf_dsplugin.zero3.gradients import Gradients
 from hf_dsplugin.zero3.recall import Recall
@@ -50,6 +54,8 @@ class Budget:
 
 
 class Pager:
+    """Holds this rank's share of each block of one model, and gathers blocks inside a session."""
+
     def __init__(
         self,
         number: int,
@@ -57,14 +63,16 @@ class Pager:
         shares: Sequence[Share],
         budget: Budget,
         gatherer: Gatherer,
-        timeout: float,
+        settings: Settings,
+        folder: str | None,
     ) -> None:
-        self.blocks, self.shares, self.gatherer, self.timeout = blocks, shares, gatherer, timeout
+        self.gatherer, self.settings, self.timeout, self._folder = gatherer, settings, settings.timeout, folder
         self.device, self.gathers = gatherer.group.device, 0
-        self.is_spoiled = False  # a change to a gathered copy was lost
+        self.pages: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by the tensor's name
+        self.ledger: dict[str, Histories] = {}
         self._number, self._budget, self._group = number, budget, gatherer.group
         self._side = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._pool = BufferPool(max(block.nbytes for block in blocks), self.device)
+        self._hold(blocks, shares)
         self._user: int | None = None  # the thread that has a session open
         self._held: dict[int, _Arrival] = {}
         self._kept: set[int] = set()
@@ -72,6 +80,40 @@ class Pager:
         self._next: dict[int, int] = {}  # the streamed block that followed each one last time
         self.gradients, self.recall = Gradients(self), Recall()
         gatherer.holders[number] = self
+
+    def _hold(self, blocks: Sequence[Block], shares: Sequence[Share]) -> None:
+        self.blocks, self.shares = blocks, list(shares)
+        self._pool = BufferPool(max(block.nbytes for block in blocks), self.device)
+        self.places: dict[str, list[tuple[int, Slot]]] = {}  # a block and a slot; several for a huge matrix's rows
+        for index, block in enumerate(blocks):
+            for name, slot in block.named_slots():
+                self.places.setdefault(name, []).append((index, slot))
+
+    def replace_blocks(self, blocks: Sequence[Block], shares: Sequence[Share], costs: Sequence[int]) -> None:
+        growth = 0 if self.settings.offload else (sum(costs) - sum(self._budget.costs)) // self._group.size
+        self._budget = replace(self._budget, room=self._budget.room - growth, costs=costs)
+        self._hold(blocks, shares)
+
+    def copy(self, number: int) -> "Pager":
+        """With shares of its own. What is only on disk is never written there, so both read it."""
+        shares = [self.new_share(len(own)).copy_(own) if isinstance(own, Tensor) else own for own in self.shares]
+        twin = Pager(number, self.blocks, shares, self._budget, self.gatherer, self.settings, self._folder)
+        twin.ledger = {name: dict(histories) for name, histories in self.ledger.items()}
+        return twin
+
+    def new_share(self, nbytes: int) -> Tensor:
+        """Memory where shares rest."""
+        if self.settings.offload == "disk":
+            return file_buffer(nbytes, self._folder)
+        return pinned_buffer(nbytes) if self.settings.offload and self._side else new_buffer(nbytes, self.device)
+
+    def writable_share(self, index: int) -> Tensor:
+        """One that was read from disk at each use moves to a file of this rank's own."""
+        if not isinstance(share := self.shares[index], Tensor):
+            share(buffer := new_buffer(self.blocks[index].nbytes, self.device))
+            own = own_bytes(buffer, self._group)
+            share = self.shares[index] = self.new_share(len(own)).copy_(own)
+        return share
 
     def state(self, index: int) -> State:
         if index not in self._held:
@@ -94,7 +136,6 @@ class Pager:
         Gives whether everything fits. However the session ends, every block is RESTING afterwards.
         """
         with self.gatherer.session(self.timeout, need) as largest_need:
-            self.check_sound()
             self._user = threading.get_ident()
             try:
                 everything = largest_need > 0 and self.holds_everything(largest_need)
@@ -115,10 +156,6 @@ class Pager:
     def expect_backward(self) -> None:
         """Inside a session: the blocks will be used from the last to the first."""
         self._next = {following: index for index, following in self._next.items()}
-
-    def check_sound(self) -> None:
-        if self.is_spoiled:
-            raise UnsupportedError("This model changes its own weights as it runs: not under zero_stage=3 or offload.")
 
     def is_open(self) -> bool:
         return self._user == threading.get_ident()
