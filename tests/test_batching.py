@@ -102,12 +102,12 @@ def test_rows_that_waited_find_the_prefix_of_those_that_have_left(rank):
 @pytest.mark.skipif(ON_GPU, reason="the kernels read the pages where they are")
 @on_ranks(1)
 def test_a_step_does_not_copy_the_longest_row_for_every_row(rank):
-    model, attention = warm("llama", 1), torch.nn.functional.scaled_dot_product_attention
+    model = warm("llama", 1)
     call = {**prompts(*[3] * 9, 900, *[4] * 30, 300, 200), "max_new_tokens": 3}
-    with patch("torch.nn.functional.scaled_dot_product_attention", side_effect=attention) as spy:
+    with patch("hf_dsplugin.fast.torch_ops.F", wraps=torch.nn.functional) as spy:
         output = model.generate(**call)
     assert_equal(output, stock("llama").generate(**call))
-    keys = (each.args[1] for each in spy.call_args_list)
+    keys = (each.args[1] for each in spy.scaled_dot_product_attention.call_args_list)
     assert max(len(each) * each.shape[2] for each in keys) <= PREFILL_TOKENS
 
 

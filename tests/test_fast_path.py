@@ -5,7 +5,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.models.llama.modeling_llama import LlamaMLP
 
 from hf_dsplugin import why_not_fast
 from hf_dsplugin.distributed.group import Group
@@ -134,8 +133,8 @@ def test_it_follows_changes_to_the_model(rank, tp_size):
         (lambda m: setattr(m.model.layers[0].self_attn, "scaling", 1.0), None),
         (lambda m: m.double(), "float64"),
         (lambda m: m.float(), None),
+        (lambda m: setattr(m.model.layers[1].mlp, "act_fn", torch.nn.Tanh()), "Tanh"),
         (lambda m: m.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 3), "hook"),
-        (lambda m: setattr(m.model.layers[1].mlp, "act_fn", torch.nn.Tanh()), "replaced"),
     ]:
         change(model), change(oracle)
         assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
@@ -145,17 +144,15 @@ def test_it_follows_changes_to_the_model(rank, tp_size):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("tp_size", [1, 2])
 @on_ranks()
-def test_a_model_that_it_misreads_fails_the_check(rank, tp_size, dtype):
+def test_a_decoder_that_computes_something_else_fails_its_self_test(rank, tp_size, dtype):
     model, own = load(checkpoint("llama"), tp_size, dtype=dtype), load(checkpoint("llama"), tp_size, False, dtype=dtype)
-    model.generate(**prompts(5), **CALL)
-    with patch.object(LlamaMLP, "forward", lambda mlp, x: mlp.down_proj(mlp.gate_proj(x).relu() * mlp.up_proj(x))):
+    with patch.object(Decoder, "_embed", lambda decoder, ids, embed=Decoder._embed: embed(decoder, ids).flip(1)):
         assert_generates_as_stock(model, own, **prompts(5), **CALL)
         assert "differ from the model's own" in why_not_fast(model, **prompts(5))
-    assert why_not_fast(model, **prompts(5)) is None
 
 
 @on_ranks(1)
-def test_a_model_of_zeros_passes_the_check(rank):
+def test_a_model_of_zeros_passes_the_self_test(rank):
     model = load(checkpoint("llama"), 1)
     for parameter in model.parameters():
         parameter.data.zero_()

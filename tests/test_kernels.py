@@ -47,7 +47,8 @@ def test_the_decoder_on_triton_kernels(rank, family, method, dtype):
     model, oracle = both(family, 1, dtype)
     if method:
         model, oracle = load(checkpoint(family), 1, quantization_config=config(method)), dequantized(family, method)
-    decoder = Decoder(model, model.ds_engine.plan, model.ds_engine.group, TritonOps())
+    engine = model.ds_engine
+    decoder = Decoder(engine.fast_path.read(model), engine.plan, engine.group, TritonOps())
     # One row takes the GEMV kernel. A long one has several pages and tiles, and its keys take more than one split.
     for lengths in ([330 if ON_GPU else 75], [9, 4]):
         ids, mask = prompts(*lengths).values()

@@ -1,6 +1,8 @@
 """A model's own step in a graph gives stock's result, and one that can't be captured runs without."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
 from unittest.mock import patch
 
 import pytest
@@ -34,6 +36,17 @@ pytestmark = pytest.mark.gpu
 CALL = {"max_new_tokens": 14, "eos_token_id": None}
 _MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_key_value_heads": 2}
 CONFIGS.update({"graphed-bloom": ("bloom", {}), "graphed-moe": ("qwen3_moe", _MOE)})
+
+
+@contextlib.contextmanager
+def in_the_library(forward):
+    """As if a release of Transformers had this forward for OPT's layers."""
+    with (
+        patch.object(OPTDecoderLayer, "forward", forward),
+        patch("hf_dsplugin.fast.path.why_not_stock", return_value=None),
+        patch("hf_dsplugin.fast.path.constants_of", return_value=forward),
+    ):
+        yield
 
 
 @pytest.mark.parametrize("family", ["opt", "gpt2", "graphed-bloom", "graphed-moe", "t5", "mistral"])
@@ -78,9 +91,8 @@ def test_a_step_that_python_keeps_count_for_fails_its_trial(rank):
         layer.steps = 0 if hidden.shape[1] > 1 else layer.steps + (not is_captured)
         return forward(layer, hidden * (1 + layer.steps + is_captured), *args, **kwargs)
 
-    counts.__module__ = forward.__module__
     oracle = AutoModelForCausalLM.from_pretrained(checkpoint("opt")).to(DEVICE)
-    with replays() as replay, patch.object(OPTDecoderLayer, "forward", counts):
+    with replays() as replay, in_the_library(counts):
         assert_generates_as_stock(model, oracle, **prompts(5), **CALL)
     assert replay.call_count == 2
 
@@ -100,9 +112,10 @@ def test_what_a_graph_would_miss_runs_without_one(rank):
     def reads_a_value(layer, hidden, *args, **kwargs):
         return forward(layer, hidden * (1.5 if hidden.sum() > 0 else 1), *args, **kwargs)
 
-    reads_a_value.__module__ = forward.__module__
     with replays() as replay:
-        with patch.object(OPTDecoderLayer, "forward", reads_a_value):
+        with in_the_library(reads_a_value):
+            assert_generates_as_stock(model, oracle, **prompts(5), **CALL, do_sample=True)
+        with patch.object(OPTDecoderLayer, "forward", wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))):
             assert_generates_as_stock(model, oracle, **prompts(5), **CALL, do_sample=True)
         with model.lm_head.register_forward_hook(lambda *_: calls.append(1)):
             assert_generates_as_stock(model, oracle, **prompts(5), **CALL)

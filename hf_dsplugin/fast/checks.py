@@ -1,39 +1,36 @@
-"""Whether a faster way to run a model computes what the model does."""
+"""Whether a model, as it is now, runs only the libraries' own code.
 
-from collections.abc import Sequence
+Every shortcut rests on that: the fused decoder, a graph of the model's own step, and a batch that merges requests.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_dsplugin.fast.decoder import Decoder
-from hf_dsplugin.fast.fused import FusedStepper
-from hf_dsplugin.fast.graphs import StepGraphs
-from hf_dsplugin.fast.steppers import Prompt
+from hf_dsplugin.fast.provenance import Reach, has_own_forward, is_from_a_library, reach_of
+from hf_dsplugin.sharding.architectures import family_of
+from hf_dsplugin.sharding.traits import WINDOWED
 
-# How far the logits may be from the model's own, as a share of their spread: well above what rounding does.
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.12}
-_PROBE_PROMPT, _PROBE_STEPS = 12, 3
+_CALL = ("__call__", "_call_impl", "forward")
+_CACHES = (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)
+_IMPLEMENTATIONS = ("_attn_implementation", "_experts_implementation")
 
 
 def modules_of(root: nn.Module) -> list[nn.Module]:
     """`root.modules()`, several times faster: this runs on every call."""
-    found = [root]
+    found, seen = [root], {id(root), id(None)}
     for module in found:
-        found += [child for child in module._modules.values() if child is not None]
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
     return found
-
-
-def layout_of(modules: Sequence[nn.Module]) -> list[tuple[str, str]]:
-    return [(type(module).__module__, type(module).__name__) for module in modules]  # our mixins keep both
-
-
-def forwards_of(modules: Sequence[nn.Module]) -> set[tuple[int, int]]:
-    """The forwards that instances override their class's with. Transformers sets some at load, for Hub kernels."""
-    own = ((module, vars(module).get("forward")) for module in modules)
-    return {(id(module), id(getattr(forward, "__func__", forward))) for module, forward in own if forward}
 
 
 def is_users_hook(hook: Any) -> bool:
@@ -41,30 +38,98 @@ def is_users_hook(hook: Any) -> bool:
     return getattr(hook, "__name__", "") != "output_capturing_hook"
 
 
-def has_hooks(modules: Sequence[nn.Module]) -> bool:
+def why_not_stock(model: nn.Module, may_train: bool = False) -> str | None:
+    """What makes a forward of this model do more, or other, than the libraries' code does in evaluation mode."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return True
-    tables = (table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks) if table)
-    return any(is_users_hook(hook) for table in tables for hook in table.values())
+        return "a hook is registered for all modules"
+    modes = (mode for mode in _get_current_function_mode_stack() if type(mode) is not DeviceContext)
+    if any(modes) or torch._C._len_torch_dispatch_stack():
+        return "a torch function or dispatch mode is active"
+    modules = modules_of(model)
+    reaches = _reaches(modules)
+    for module in modules:
+        if change := _change_to(module, reaches[type(module)], may_train):
+            path = next(path for path, candidate in model.named_modules() if candidate is module)
+            return f"{path or 'the model'} {change}"
+    return why_patched(_CACHES, "update")
 
 
-def distance(ours: Tensor, own: Tensor) -> float:
-    own = own.float()
-    spread = (own - own.mean(-1, keepdim=True)).norm().clamp(min=1e-30)  # constant logits can still be equal
-    return ((ours - own).norm() / spread).nan_to_num(1.0).item()
+def why_not_at_length(model: Any, length: int) -> str | None:
+    """What makes a token's result depend on how the call is run, once a row is this long."""
+    for module in modules_of(model):
+        if kinds := vars(module).get("rope_type"):
+            for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+                is_short = kind is kinds and length <= _original_length(module.config)
+                if "dynamic" in kind or (kind == "longrope" and not is_short):
+                    return f"{kind} RoPE depends on the longest row of a batch"
+    config = model.config.get_text_config()
+    is_masked = family_of(type(model)) in WINDOWED and getattr(config, "sliding_window", None)
+    for name in () if is_masked else ("sliding_window", "attention_chunk_size"):
+        if (getattr(config, name, None) or length) < length:
+            return f"the config's {name} shortens stock's cache, but not the model's mask"
+    return None
 
 
-@torch.no_grad()
-def probe(decoder: Decoder, graphs: StepGraphs | None, model: Any) -> float:
-    """Collective. The decoder's distance from the model's own forward. This also compiles each of its kernels."""
-    length, generator = _PROBE_PROMPT + _PROBE_STEPS, torch.Generator().manual_seed(0)
-    ids = torch.randint(decoder.vocabulary.spans[-1].stop, (length,), generator=generator, device="cpu")
-    prompt, ids = [Prompt(ids[:_PROBE_PROMPT].tolist(), length)], ids.to(decoder.group.device)
+def _original_length(config: Any) -> int:
+    return (getattr(config, "rope_parameters", None) or {}).get("original_max_position_embeddings", 0)
 
-    stepper = FusedStepper(decoder, graphs)
-    first = stepper.add(prompt)
-    ours = [FusedStepper(decoder, None).add(prompt) if graphs else first]  # longer prompts go without a graph
-    ours += [stepper.step(token) for token in ids[_PROBE_PROMPT:, None]]
-    with sdpa_kernel(SDPBackend.MATH):  # the others spend longer choosing a plan than the whole check takes
-        own = model(ids[None], use_cache=False, return_dict=True).logits[0, _PROBE_PROMPT - 1 :]
-    return distance(decoder.vocabulary.whole(torch.cat(ours)), own)  # type: ignore[arg-type]
+
+def why_patched(kinds: Iterable[type], method: str) -> str | None:
+    """What is patched of the code that this method of these classes runs."""
+    names = (reach_of(kind, (method,)).patched for kind in kinds)
+    return next((f"`{name}` is patched" for name in names if name), None)
+
+
+def why_overridden(model: nn.Module, methods: tuple[str, ...]) -> str | None:
+    """What is patched of the code that these methods of the model run, on its class or on itself."""
+    change = _override_on(model, reach_of(type(model), methods))
+    return change and f"the model {change}"
+
+
+def constants_of(model: nn.Module) -> int:
+    """A hash of what can steer the libraries' code: each module's type, its plain attributes and its config."""
+    modules = modules_of(model)
+    reaches = _reaches(modules)
+    facts: list[Any] = [repr(vars(config)) for config in _configs(modules)]
+    for module in modules:
+        values = map(vars(module).get, reaches[type(module)].attributes)
+        facts += (type(module), *(value for value in values if type(value) in (bool, int, float, str)))
+    return hash(tuple(facts))
+
+
+def _configs(modules: Sequence[nn.Module]) -> list[Any]:
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    return [config for config in configs.values() if hasattr(config, "__dict__")]
+
+
+def _reaches(modules: Sequence[nn.Module]) -> dict[type, Reach]:
+    chosen = (getattr(config, name, None) for config in _configs(modules) for name in _IMPLEMENTATIONS)
+    implementations = frozenset(name for name in chosen if isinstance(name, str))
+    return {kind: reach_of(kind, _CALL, implementations) for kind in set(map(type, modules))}
+
+
+def _change_to(module: nn.Module, reach: Reach, may_train: bool) -> str | None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        if hooks and any(map(is_users_hook, hooks.values())):
+            return "has a hook"
+    if module.training and "training" in reach.attributes and not may_train:
+        return "is in training mode"
+    return _override_on(module, reach)
+
+
+def _override_on(module: nn.Module, reach: Reach) -> str | None:
+    if reach.patched:
+        return f"runs `{reach.patched}`, which is patched or not from the libraries"
+    own = vars(module)
+    if "_kernel_funcs" in own and any(map(has_own_forward, own["_kernel_funcs"].values())):
+        return "runs a Hub kernel"
+    for name in reach.attributes:
+        if not callable(value := own.get(name)):
+            continue
+        if name in reach.methods:  # undoing a patch often leaves the class's own method on the instance
+            is_stock = getattr(value, "__self__", None) is module and value.__func__ is getattr(type(module), name)
+        else:
+            is_stock = is_from_a_library(value)
+        if not is_stock:
+            return f"has a replaced `{name}`"
+    return None

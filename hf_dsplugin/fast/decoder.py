@@ -1,7 +1,6 @@
 """A Llama-style decoder, written once over a small set of fused operations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,28 +10,23 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.fast.cache import KVCache, Run, positions_in
 from hf_dsplugin.fast.torch_ops import Step, TorchOps
 from hf_dsplugin.fast.vocabulary import Vocabulary
-from hf_dsplugin.fast.weights import Layer, Norm, Projection, Rope
-from hf_dsplugin.sharding.architectures import family_of
+from hf_dsplugin.fast.weights import Norm, Projection, Rope, Weights
 from hf_dsplugin.sharding.layers import embed_share
 from hf_dsplugin.sharding.plan import Plan
-from hf_dsplugin.sharding.traits import FUSED
 
 
 class Decoder:
-    def __init__(self, model: Any, plan: Plan, group: Group, ops: TorchOps) -> None:
-        base, traits = model.get_decoder(), FUSED[family_of(type(model))]
+    """One rank's part of a model's forward, on the model's own memory."""
+
+    def __init__(self, weights: Weights, plan: Plan, group: Group, ops: TorchOps) -> None:
         self.group, self.ops = group, ops
-        self.embedding = base.embed_tokens.weight.data
-        self.embedding_scale = getattr(base.embed_tokens, "embed_scale", None)
+        self.embedding, self.embedding_scale = weights.embedding, weights.embedding_scale
         self.vocabulary = Vocabulary(group, plan.tensors["lm_head.weight"].shard.spans, ops.argmax)
         self.heads, self.kv_heads = len(plan.query_heads[group.rank]), len(plan.kv_heads[group.rank])
         self.most_kv_heads = max(map(len, plan.kv_heads))
-        self.head_width = base.layers[0].self_attn.head_dim
-        layers = base.layers[: base.config.num_hidden_layers]
-        self.layers = [Layer.of(layer, base.rotary_emb, traits, adds_summed_bias=group.rank == 0) for layer in layers]
-        self.ropes = {layer.rope: Rope.of(base.rotary_emb, layer.rope) for layer in self.layers}
-        self.final_norm, self.head = Norm.of(base.norm, traits), Projection.of(model.lm_head)
-        self.logit_cap = getattr(model.config, "final_logit_softcapping", None)
+        self.head_width, self.ropes = weights.head_width, weights.ropes
+        self.layers, self.head = weights.packed()
+        self.final_norm, self.logit_cap = weights.final_norm, weights.logit_cap
 
     def new_cache(self) -> KVCache:
         return KVCache(self.embedding.new_empty(2 * self.kv_heads, 0, self.head_width), len(self.layers))

@@ -5,28 +5,28 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RankError
-from hf_dsplugin.fast.checks import TOLERANCE, forwards_of, has_hooks, layout_of, modules_of, probe
+from hf_dsplugin.fast.checks import constants_of, modules_of, why_not_stock
 from hf_dsplugin.fast.checks import is_users_hook as is_users_hook
 from hf_dsplugin.fast.decoder import Decoder
 from hf_dsplugin.fast.fused import FusedStepper
 from hf_dsplugin.fast.graphs import StepGraphs
+from hf_dsplugin.fast.reader import Layout, NotFusable, Reader
 from hf_dsplugin.fast.replay import Replay, Replays
+from hf_dsplugin.fast.selftest import TOLERANCE, probe
 from hf_dsplugin.fast.torch_ops import TorchOps
-from hf_dsplugin.fast.weights import GATES, activation_of, addresses, structure
+from hf_dsplugin.fast.weights import Weights
 from hf_dsplugin.sharding.architectures import Role, family_of
 from hf_dsplugin.sharding.plan import Plan
-from hf_dsplugin.sharding.traits import FUSED, is_causal
+from hf_dsplugin.sharding.traits import FUSED
 
 logger = logging.getLogger("hf_dsplugin")
-
-_EXACT_ATTENTION = ("sdpa", "eager", "flash_attention_2", "flash_attention_3", "flex_attention")
-_KNOWN_PACKAGES = {"torch", "transformers", "peft", "hf_dsplugin"}  # their modules count no steps in Python
 
 _replay: ContextVar[tuple["FastPath", Replay] | None] = ContextVar("replay", default=None)
 
@@ -37,42 +37,37 @@ def _is_split_like_llama(plan: Plan) -> bool:
 
 
 class FastPath:
+    """Judges the model afresh at each call. It keeps the decoder and its graphs while they fit what it finds."""
+
     def __init__(self, model: Any, plan: Plan, group: Group, enabled: bool) -> None:
         self._plan, self._group, self._enabled = plan, group, enabled
-        self._layout, self._forwards = layout_of(modules_of(model)), forwards_of(modules_of(model))
         self._never = None if enabled else "fast=False"
         if family_of(type(model)) not in FUSED or not _is_split_like_llama(plan):
             self._never = self._never or f"the fused decoder does not cover {type(model).__name__}"
-        self._checked: list[Any] = []  # the structure that the last check ran on
-        self._failure: str | None = None  # of that check
-        self._addresses: list[int] = []  # of the tensors that the decoder was built on
+        self._tested: list[Any] = []  # the settings that the last self-test ran on
+        self._failure: str | None = None  # of that test
+        self._addresses: list[Any] = []  # of the tensors that the decoder was built on
         self._decoder: Decoder | None = None
         self._graphs: StepGraphs | None = None
         self._replays = Replays(group)
         self._lock = threading.RLock()
         self._user: int | None = None  # the thread whose call is using the graphs' buffers
 
-    def why_not(self, model: Any) -> str | None:
-        """What keeps the model, as it is now, from the fused decoder."""
-        if self._never:
-            return self._never
-        config, modules = model.config.get_text_config(), modules_of(model)
-        if layout_of(modules) != self._layout:
-            return "a module was added or replaced"
-        if reason := self._needs_python(model, modules):
-            return reason
-        if activation_of(config) not in GATES:
-            return f"the activation is {activation_of(config)}"
-        if config._attn_implementation not in _EXACT_ATTENTION or not is_causal(config):
-            return f"attention is {config._attn_implementation}, or not causal"
-        if len(model.lm_head.weight) != len(self._plan.tensors["lm_head.weight"].shard.span(0)):
-            return "the vocabulary was resized"
-        return self._failure if self._failure and structure(modules) == self._checked else None
+    def read(self, model: Any) -> Weights | None:
+        """The model as the fused decoder would run it now, if it can."""
+        try:
+            return self._read(model, is_paged=False)
+        except NotFusable as reason:
+            logger.info(f"Not on the fused decoder: {reason}.")
+            return None
 
-    def staleness(self, model: Any) -> int:
-        """0: ready. 1: the weights have moved. 2: the model has changed, so the check must run again."""
-        modules = modules_of(model)
-        return 2 if structure(modules) != self._checked else int(addresses(modules) != self._addresses)
+    def why_not(self, model: Any, is_paged: bool = False) -> str | None:
+        """What keeps the model from the fused decoder. With `is_paged`, once its weights have been fetched."""
+        try:
+            self._read(model, is_paged)
+        except NotFusable as reason:
+            return str(reason)
+        return None
 
     def release(self) -> None:
         """Lets go of the weights."""
@@ -81,17 +76,19 @@ class FastPath:
         self._addresses, self._decoder, self._graphs = [], None, None
 
     @contextlib.contextmanager
-    def stepper(self, model: Any, staleness: int, budget: int = 1 << 62) -> Iterator[FusedStepper | None]:
-        """Collective. The fused stepper, if it passes its check."""
+    def stepper(self, model: Any, weights: Weights, budget: int = 1 << 62) -> Iterator[FusedStepper | None]:
+        """Collective. The fused stepper on what `read` gave, if it passes its self-test."""
         with self._in_use():
-            if staleness:
-                self._rebuild(model, check=staleness > 1)
+            own = [weights.settings != self._tested, weights.addresses() != self._addresses]
+            is_untested, has_moved = map(any, zip(*self._group.channel.share(own), strict=True))
+            if is_untested or has_moved:
+                self._rebuild(model, weights, test=is_untested)
             yield FusedStepper(self._decoder, self._graphs, budget) if self._decoder else None
 
     @contextlib.contextmanager
     def replaying(self, model: Any, max_steps: int) -> Iterator[None]:
         """Collective. Goes around a call on the model's own forward, whose steps `replay` then serves."""
-        kind = self.kind_of_step(model)
+        kind = (constants_of(model), model.dtype) if self.may_replay(model) else None  # what a verdict holds for
         with contextlib.ExitStack() as stack:
             if self._group.can_capture and all(self._group.channel.share(kind is not None)):
                 stack.enter_context(self._in_use())
@@ -99,19 +96,12 @@ class FastPath:
                 stack.callback(_replay.reset, token)
             yield
 
-    def kind_of_step(self, model: Any) -> Any:
-        """What a verdict on capturing the model's own step holds for; None if that is not to be tried."""
-        if not (self._enabled and self._group.can_capture):
-            return None
-        modules = modules_of(model)
-        forwards = tuple(type(module).forward for module in modules)
-        packages = {getattr(forward, "__module__", "").partition(".")[0] for forward in set(forwards)}
+    def may_replay(self, model: Any) -> bool:
+        """Whether to try to capture the model's own step."""
+        if not (self._enabled and self._group.can_capture) or self._needs_python(model):
+            return False
         attention = model.config.get_text_config(decoder=True)._attn_implementation
-        if not packages <= _KNOWN_PACKAGES or attention not in ("sdpa", "eager") or self._needs_python(model, modules):
-            return None
-        if any(module._compiled_call_impl for module in modules):
-            return None
-        return hash(forwards), attention, model.dtype
+        return attention in ("sdpa", "eager") and not any(module._compiled_call_impl for module in modules_of(model))
 
     def replay(self) -> Replay | None:
         owner, replay = _replay.get() or (None, None)
@@ -126,7 +116,19 @@ class FastPath:
             finally:
                 self._user = None
 
-    def _needs_python(self, model: Any, modules: list[Any]) -> str | None:
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self._plan)
+
+    def _read(self, model: Any, is_paged: bool) -> Weights:
+        if reason := self._never or self._needs_python(model):
+            raise NotFusable(reason)
+        weights = Reader(model, self._layout, self._group, is_paged).read()
+        if self._failure and (is_paged or weights.settings == self._tested):
+            raise NotFusable(self._failure)
+        return weights
+
+    def _needs_python(self, model: Any) -> str | None:
         """Why the model's own code must run for every step."""
         if self._user == threading.get_ident():
             return "the call is made from inside another"
@@ -136,11 +138,9 @@ class FastPath:
             return "autocast is on"
         if model.dtype not in TOLERANCE or model.device != self._group.device:
             return f"the model is in {model.dtype} on {model.device}"
-        if has_hooks(modules) or forwards_of(modules) != self._forwards:
-            return "a module has a hook or a replaced forward"
-        return None
+        return why_not_stock(model)
 
-    def _rebuild(self, model: Any, check: bool) -> None:
+    def _rebuild(self, model: Any, weights: Weights, test: bool) -> None:
         self.release()
         try:
             ops = TorchOps()
@@ -149,9 +149,9 @@ class FastPath:
 
                 ops = TritonOps()
             with torch.inference_mode(False):
-                decoder = Decoder(model, self._plan, self._group, ops)
+                decoder = Decoder(weights, self._plan, self._group, ops)
             graphs, error = StepGraphs(decoder) if self._group.can_capture else None, 0.0
-            if check:
+            if test:
                 ops.prepare(decoder.layers[-1], decoder.head)
                 error = probe(decoder, graphs, model)
         except (RankError, torch.OutOfMemoryError):
@@ -163,8 +163,7 @@ class FastPath:
                 raise
             return
         error = max(self._group.channel.share(error))
-        modules = modules_of(model)
-        self._checked, self._addresses, self._failure = structure(modules), addresses(modules), None
+        self._tested, self._addresses, self._failure = weights.settings, weights.addresses(), None
         if error <= TOLERANCE[model.dtype]:
             self._decoder, self._graphs = decoder, graphs
         else:

@@ -16,10 +16,10 @@ from transformers import Cache
 from hf_dsplugin.distributed import timeline
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RankError
-from hf_dsplugin.fast.checks import TOLERANCE, distance
 from hf_dsplugin.fast.fixed_cache import CACHE_FIELD, FixedCache, is_plain
 from hf_dsplugin.fast.graphs import Graph
 from hf_dsplugin.fast.guards import DeviceOnly, Substitutes
+from hf_dsplugin.fast.selftest import TOLERANCE, distance
 from hf_dsplugin.sharding.workspace import RESERVED_TOKENS, max_context
 
 logger = logging.getLogger("hf_dsplugin")

@@ -50,8 +50,7 @@ class TorchOps:
     def product(self, x: Tensor, projection: Projection) -> Tensor:
         weight, bias = projection.weight, projection.bias
         if weight is None:
-            result = torch.cat([affine(module, x, None) for module in projection.modules], dim=1)
-            return result if bias is None else result.add_(bias)
+            return torch.cat([affine(part.module(), x, part.bias) for part in projection.parts], dim=1)
         if projection.scales is not None:
             return int8_linear(x, weight, projection.scales, bias)
         return dense_linear(x, weight, bias)

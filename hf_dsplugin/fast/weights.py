@@ -1,18 +1,23 @@
-"""The fused decoder's view of a model: the same memory, with fused siblings seen as one matrix."""
+"""The fused decoder's view of a model: the same memory, with sibling projections seen as one matrix."""
 
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from hf_dsplugin.quantization.int8 import Int8Linear
 from hf_dsplugin.sharding.packs import fuse
-from hf_dsplugin.sharding.traits import Traits
 
-GATES = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}  # by activation
+
+def own_tensor(module: nn.Module, name: str) -> Tensor | None:
+    """This rank's part of a parameter or buffer. The fast path reads a module's tensors in no other way."""
+    for space in (vars(module), module._parameters, module._buffers):  # in the order of `getattr`
+        if name in space:
+            return space[name]
+    return None
 
 
 class Norm(NamedTuple):
@@ -20,48 +25,57 @@ class Norm(NamedTuple):
     eps: float
     offset: float  # added to the gain
 
-    @classmethod
-    def of(cls, module: Any, traits: Traits) -> "Norm":
-        eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
-        return cls(module.weight.data, eps, traits.gain_offset)
-
 
 class Rope(NamedTuple):
     frequencies: Tensor
     amplitude: float
 
-    @classmethod
-    def of(cls, rotary: Any, kind: str) -> "Rope":
-        """LongRoPE changes its frequencies for long calls, which don't come here."""
-        name = "original_inv_freq" if rotary.rope_type == "longrope" else "inv_freq"
-        return cls(getattr(rotary, f"{kind}{name}"), getattr(rotary, f"{kind}attention_scaling"))
 
-
-def activation_of(config: Any) -> str:
-    return getattr(config, "hidden_activation", None) or config.hidden_act
+class Linear(NamedTuple):
+    module: weakref.ref[Any]  # weak, as a split layer leads back to the decoder
+    weight: Tensor
+    scales: Tensor | None  # of int8
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Linear layers with one input, their outputs side by side."""
+    """Linear layers with one input, their outputs side by side: one matrix, or else `parts` that each multiply."""
 
-    weight: Tensor | None
-    scales: Tensor | None
-    bias: Tensor | None
-    modules: tuple[Any, ...] = ()  # in the place of `weight`, where they aren't one matrix: 4-bit, or mixed formats
+    weight: Tensor | None = None
+    scales: Tensor | None = None
+    bias: Tensor | None = None
+    parts: Sequence[Linear] = ()
 
-    @classmethod
-    def of(cls, *modules: Any, with_bias: bool = True) -> "Projection":
-        bias = fuse([module.bias for module in modules]) if with_bias and modules[0].bias is not None else None
-        if all(isinstance(module, Int8Linear) for module in modules):
-            return cls(fuse([m.weight for m in modules]), fuse([m.SCB for m in modules]), bias)
-        if all(module.weight.is_floating_point() for module in modules):
-            return cls(fuse([module.weight for module in modules]), None, bias)
-        return cls(None, None, bias, tuple(map(weakref.proxy, modules)))  # weakly, as they lead back to this
+    def packed(self, tied: Collection[int]) -> "Projection":
+        """As one matrix, if the parts are alike and can lie back to back. `tied` are addresses with several uses."""
+        if any(part.weight.dtype == torch.uint8 for part in self.parts):  # 4 bits have kernels of their own
+            return self
+        joined: dict[str, Any] = {}
+        for name in ("weight", "scales", "bias"):
+            tensors = [getattr(part, name) for part in self.parts]
+            if any(tensor is not None for tensor in tensors):
+                joined[name] = _joined(tensors, tied)
+        return self if any(tensor is None for tensor in joined.values()) else Projection(**joined)
 
     @property
     def nbytes(self) -> int:
-        return sum(module.weight.nbytes for module in self.modules) if self.weight is None else self.weight.nbytes
+        return sum(part.weight.nbytes for part in self.parts) if self.weight is None else self.weight.nbytes
+
+
+def _joined(tensors: Sequence[Any], tied: Collection[int]) -> Tensor | None:
+    """One tensor over the memory of several. They are moved for that, unless a move would part one from an alias."""
+    if any(tensor is None or tensor.dtype != tensors[0].dtype for tensor in tensors):
+        return None
+    if not any(tensor.data_ptr() in tied or _has_alias(tensor) for tensor in tensors):
+        return fuse(tensors)
+    in_place = fuse([tensor.detach() for tensor in tensors])
+    return in_place if in_place.data_ptr() == tensors[0].data_ptr() else None
+
+
+def _has_alias(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,7 @@ class Layer:
     attention_norm: Norm
     qkv: Projection
     head_norms: tuple[Norm, Norm] | None  # of each query and key head
-    rope: str  # which of the model's, as the prefix of its attributes
+    rope: str  # which of the model's
     scale: float
     window: int | None
     cap: float | None  # scores go through tanh, so that they stay under it
@@ -81,49 +95,30 @@ class Layer:
     down: Projection
     down_norm: Norm | None
 
-    @classmethod
-    def of(cls, layer: Any, rotary: Any, traits: Traits, adds_summed_bias: bool) -> "Layer":
-        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        norm = partial(Norm.of, traits=traits)
-        after_attention = norm(layer.post_attention_layernorm)
-        # Stock's SDPA leaves the cap out.
-        cap = None if config._attn_implementation == "sdpa" else getattr(attention, "attn_logit_softcapping", None)
-        return cls(
-            norm(layer.input_layernorm),
-            Projection.of(*_children(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")),
-            (norm(attention.q_norm), norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
-            "" if hasattr(rotary, "inv_freq") else f"{attention.layer_type}_",
-            float(attention.scaling),
-            getattr(config if traits.window_in_config else attention, "sliding_window", None),
-            cap and float(cap),
-            Projection.of(attention.o_proj, with_bias=adds_summed_bias),
-            after_attention if traits.norms_outputs else None,
-            norm(layer.pre_feedforward_layernorm) if traits.norms_outputs else after_attention,
-            Projection.of(*_children(mlp, "gate_up_proj", "gate_proj", "up_proj")),
-            GATES[activation_of(config)],
-            Projection.of(mlp.down_proj, with_bias=adds_summed_bias),
-            norm(layer.post_feedforward_layernorm) if traits.norms_outputs else None,
-        )
 
+@dataclass(frozen=True)
+class Weights:
+    """All that the fused decoder takes from a model."""
 
-def _children(module: nn.Module, *names: str) -> list[nn.Module]:
-    return [getattr(module, name) for name in names if hasattr(module, name)]
+    embedding: Tensor
+    embedding_scale: Tensor | None
+    layers: list[Layer]
+    head_width: int
+    ropes: dict[str, Rope]
+    final_norm: Norm
+    head: Projection
+    logit_cap: float | None
+    settings: list[Any]  # every value that was read, apart from the tensors' contents
+    tensors: list[Tensor]
+    linears: list[weakref.ref[Any]]
 
+    def addresses(self) -> list[Any]:
+        """Changes when a weight is replaced. One that is updated in place needs no new decoder."""
+        return [*map(Tensor.data_ptr, self.tensors), *self.linears]
 
-_SCALARS = ("scaling", "variance_epsilon", "eps", "attention_scaling", "sliding_window", "attn_logit_softcapping")
-_SETTINGS = ("sliding_window", "final_logit_softcapping", "num_hidden_layers", "_attn_implementation")
-
-
-def structure(modules: Sequence[Any]) -> list[Any]:
-    """Changes with anything but weights that the decoder was built from."""
-    config = modules[0].config.get_text_config()
-    facts: list[Any] = [next(modules[0].parameters()).dtype, *(getattr(config, name, None) for name in _SETTINGS)]
-    for module in modules:
-        facts += (type(module).forward, *map(vars(module).get, _SCALARS))
-    return facts
-
-
-def addresses(modules: Sequence[nn.Module]) -> list[int]:
-    """Changes when a weight is replaced. One that is updated in place needs no new decoder."""
-    groups = (tensors for module in modules for tensors in (module._parameters, module._buffers))
-    return [tensor.data_ptr() for tensors in groups for tensor in tensors.values() if tensor is not None]
+    def packed(self) -> tuple[list[Layer], Projection]:
+        """The layers and the head, with each projection as one matrix where it can be."""
+        tied = {address for address, uses in Counter(map(Tensor.data_ptr, self.tensors)).items() if uses > 1}
+        names = ("qkv", "attention_out", "gate_up", "down")
+        layers = [replace(layer, **{n: getattr(layer, n).packed(tied) for n in names}) for layer in self.layers]
+        return layers, self.head.packed(tied)

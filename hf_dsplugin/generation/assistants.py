@@ -20,15 +20,18 @@ def why_not_assistant(assistant: Any, engine: Engine) -> str | None:
         return f"the fused decoder does not cover the assistant, a {type(assistant).__name__}"
     if own and (own is engine or own.pager or (own.group.size > 1 and own.group is not engine.group)):
         return "the assistant is the model itself, is paged, or is split over other ranks"
-    reason = fast_path_of(assistant, engine).why_not(assistant)
-    return reason and f"for the assistant, {reason}"
+    path = fast_path_of(assistant, engine)
+    if reason := path.why_not(assistant):
+        return f"for the assistant, {reason}"
+    if own is None:  # not before: a plan that was made of an altered model would outlast the alteration
+        _adopted[assistant] = path
+    return None
 
 
 def fast_path_of(assistant: Any, engine: Engine) -> FastPath:
     if own := getattr(assistant, "ds_engine", None):
         return own.fast_path
-    if assistant not in _adopted:
-        world = join(engine.timeout)
-        alone = world.tp_group(Mesh.arrange(world.nodes, 1))
-        _adopted[assistant] = FastPath(assistant, make_plan(assistant, {}), alone, enabled=True)
-    return _adopted[assistant]
+    if assistant in _adopted:
+        return _adopted[assistant]
+    world = join(engine.timeout)
+    return FastPath(assistant, make_plan(assistant, {}), world.tp_group(Mesh.arrange(world.nodes, 1)), enabled=True)

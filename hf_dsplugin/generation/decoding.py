@@ -18,6 +18,7 @@ from hf_dsplugin.fast.guessers import Draft, Lookup
 from hf_dsplugin.fast.own import OwnStepper
 from hf_dsplugin.fast.speculation import MOST_GUESSES, Guesser, Speculation
 from hf_dsplugin.fast.steppers import Stepper
+from hf_dsplugin.fast.weights import Weights
 from hf_dsplugin.generation.assistants import fast_path_of
 from hf_dsplugin.generation.chooser import Chooser
 from hf_dsplugin.generation.engine import Engine
@@ -35,18 +36,27 @@ _USABLE = 0.9  # of the free memory: the allocator loses some to fragments
 _LISTED_ROWS = 16  # of a list at a time, on the model's own forward
 
 
-def decode(engine: Engine, request: Request | None, members: Sequence[int]) -> Any:
-    """Collective. Decodes the group's batchable requests together; `request` is this rank's, if it has one."""
-    with timeline.phase("prefill", engine.module()):
-        if request is None:
-            return _decode(engine, None, members, None)
-        loop = partial(_decode, engine, request, members)
-        return engine.module().generate_with(loop, {**request.kwargs, **request.private})
+def decode(engine: Engine, request: Request | None, members: Sequence[int], weights: Weights | None = None) -> Any:
+    """Collective. Decodes the group's batchable requests together; `request` is this rank's, if it has one.
+
+    A caller that has just read the model for the fused decoder passes the `weights`.
+    """
+    model = request.caller if request else engine.module()
+    with timeline.phase("prefill", model):
+        loop = partial(_decode, engine, model, weights or engine.fast_path.read(model), request, members)
+        return model.generate_with(loop, {**request.kwargs, **request.private}) if request else loop(None)
 
 
 @torch.no_grad()
-def _decode(engine: Engine, request: Request | None, members: Sequence[int], prepared: Prepared | None) -> Any:
-    model, group = engine.module(), engine.group
+def _decode(
+    engine: Engine,
+    model: Any,
+    weights: Weights | None,
+    request: Request | None,
+    members: Sequence[int],
+    prepared: Prepared | None,
+) -> Any:
+    group = engine.group
     chooser = entry = assistant = None
     with contextlib.ExitStack() as stack:
         if request and prepared:
@@ -57,14 +67,13 @@ def _decode(engine: Engine, request: Request | None, members: Sequence[int], pre
             chooser = Chooser(prepared, model.config.get_text_config().vocab_size, progress)
             entry = _entry(engine, request, members, prepared) if members[0] == group.rank else None
 
-        state = [entry and vars(entry), engine.fast_path.staleness(model) if engine.is_fast() else None]
-        described, staleness = zip(*group.channel.share(state), strict=True)
+        described, fusable = zip(*group.channel.share([entry and vars(entry), weights is not None]), strict=True)
         jobs = [Job.of(Entry(**fields)) for fields in described if fields]
         if any(job.entry.assisted and len(job.members) < group.size for job in jobs):
             raise UnsupportedError(
                 "`assistant_model` can't be sent to other ranks, so it needs the same call on all of a TP group."
             )
-        stepper = stack.enter_context(_stepper(engine, jobs, staleness, assistant))
+        stepper = stack.enter_context(_stepper(engine, model, weights if all(fusable) else None, jobs, assistant))
         if chooser:
             chooser.sampler.has_kernels = group.device.type == "cuda" and not isinstance(stepper, OwnStepper)
         randomness = next((job.entry.randomness for job in jobs if group.rank in job.members), None)
@@ -106,7 +115,7 @@ def _entry(engine: Engine, request: Request, members: Sequence[int], prepared: P
     )
 
 
-def _budget(engine: Engine, jobs: Sequence[Job]) -> int:
+def _budget(engine: Engine, model: Any, jobs: Sequence[Job]) -> int:
     """Collective. The bytes that every rank has for the cache and the scores."""
     device, limit = engine.group.device, engine.settings.max_memory
     free = int(_USABLE * available_bytes(device, join(engine.timeout).ranks_on_device))
@@ -114,17 +123,19 @@ def _budget(engine: Engine, jobs: Sequence[Job]) -> int:
         free = min(free, parse_size(limit) - engine.plan.weight_bytes)
     tokens = sum(sum(map(len, job.entry.prompts)) + sum(job.entry.most) for job in jobs)
     prefill = Workload(1, min(tokens, PREFILL_TOKENS))
-    workspace = working_bytes(engine.module(), engine.plan, prefill, device.type == "cuda")[1]
+    workspace = working_bytes(model, engine.plan, prefill, device.type == "cuda")[1]
     return min(engine.group.channel.share(free - workspace))
 
 
 @contextlib.contextmanager
-def _stepper(engine: Engine, jobs: Sequence[Job], staleness: Sequence[Any], assistant: Any) -> Iterator[Stepper]:
-    """Collective. The fastest that every rank can use. A rank that can't use the fused decoder has no `staleness`."""
-    model, fast_path = engine.module(), engine.fast_path
+def _stepper(
+    engine: Engine, model: Any, weights: Weights | None, jobs: Sequence[Job], assistant: Any
+) -> Iterator[Stepper]:
+    """Collective. The fastest that every rank can use: there are `weights` if all can use the fused decoder."""
+    fast_path = engine.fast_path
     enough_rows = _LISTED_ROWS if any(job.entry.is_list for job in jobs) else math.inf
-    if None not in staleness:
-        with fast_path.stepper(model, max(staleness), _budget(engine, jobs)) as fused:
+    if weights:
+        with fast_path.stepper(model, weights, _budget(engine, model, jobs)) as fused:
             if fused and fused.needs_rolling_cache([length for job in jobs for length in job.least_at_once()]):
                 yield OwnStepper(model, engine.group, 1, None, rolls=True)
                 return
@@ -147,6 +158,8 @@ def _guesser(engine: Engine, jobs: Sequence[Job], fused: FusedStepper, assistant
         yield Lookup(*entry.lookup, fused)
     else:
         path = fast_path_of(assistant, engine)
-        with path.stepper(assistant, max(group.channel.share(path.staleness(assistant)))) as drafter:
+        weights = path.read(assistant)
+        is_fusable = all(group.channel.share(weights is not None))
+        with path.stepper(assistant, weights) if weights and is_fusable else contextlib.nullcontext() as drafter:
             passed = all(group.channel.share(drafter is not None))
             yield Draft(entry.assisted, drafter, fused, group) if drafter and passed else None

@@ -34,6 +34,11 @@ _ROWWISE = (
     transformers.EtaLogitsWarper,
     transformers.LogitNormalization,
 )
+# The loop or its kernels compute these themselves, or rely on what they do.
+KNOWN_CALLABLES = (
+    *(LogitsProcessorList, _Penalty, *_MINIMUMS, *_ROWWISE),
+    *(StoppingCriteriaList, MaxLengthCriteria, EosTokenCriteria, StopStringCriteria),
+)
 
 
 def sets_a_length(processor_or_criterion: Any) -> bool:

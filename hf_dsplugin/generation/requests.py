@@ -5,16 +5,30 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
+from hf_dsplugin.fast.checks import why_not_at_length, why_not_stock, why_overridden, why_patched
+from hf_dsplugin.generation.prepared import KNOWN_CALLABLES
 from hf_dsplugin.sharding.traits import is_causal
 
 OWN_PROCESSORS = ("logits_processor", "prefix_allowed_tokens_fn")
 PRIVATE_ARGUMENTS = (*OWN_PROCESSORS, "stopping_criteria", "streamer", "tokenizer")  # they never leave their rank
 _BATCHABLE_ARGUMENTS = {"input_ids", "inputs", "attention_mask", "generation_config", *PRIVATE_ARGUMENTS}
 _OTHER_SPECULATION = ("assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
+# Our loop makes each step's inputs itself, and has no use for what these give.
+_STEP_INPUTS = (
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_prepare_model_inputs",
+    "_prepare_attention_mask_for_generation",
+    "_prepare_position_ids_for_generation",
+    "_prepare_cache_for_generation",
+    "_expand_inputs_for_generation",
+)
+_LOCAL_FIELDS = ("private", "caller")
 
 
 @dataclass
@@ -31,13 +45,14 @@ class Request:
     is_empty: bool = False
     is_list: bool = False  # each row counts as a call of its own, without its padding
     private: dict[str, Any] = field(default_factory=dict)
+    caller: Any = None  # the object that `generate` was called on: a shallow copy shares its original's engine
 
     @property
     def has_own_processors(self) -> bool:
         return any(self.private.get(name) for name in OWN_PROCESSORS)
 
     def portable(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "private"}
+        return {name: value for name, value in vars(self).items() if name not in _LOCAL_FIELDS}
 
     def identity(self) -> Any:
         """What decides the result. A streamer only watches, and `need` depends on the rank's slices."""
@@ -76,14 +91,13 @@ def _has_valid_lookup(config: GenerationConfig) -> bool:
     return all(size is None or (isinstance(size, int) and size > 0) for size in sizes)
 
 
-def _changing_rope(model: Any, length: int) -> str | None:
-    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    for rope in [parameters, *(of_layers for of_layers in parameters.values() if isinstance(of_layers, dict))]:
-        kind = rope.get("rope_type")
-        is_short = rope is parameters and length <= rope.get("original_max_position_embeddings", 0)
-        if kind == "dynamic" or (kind == "longrope" and not is_short):
-            return kind
-    return None
+def _why_not_our_loop(model: Any, is_assisted: bool) -> str | None:
+    """What the user has changed of the code that our loop stands in for."""
+    loop = "_assisted_decoding" if is_assisted else "_sample"
+    if not hasattr(GenerationMixin, loop):
+        return f"transformers {transformers.__version__} has no `GenerationMixin.{loop}`, as 5.17 to 5.27 do"
+    methods = (loop, *_STEP_INPUTS)
+    return why_overridden(model, methods) or why_patched(KNOWN_CALLABLES, "__call__")
 
 
 def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> str | None:
@@ -121,8 +135,12 @@ def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, An
         return "the call has no prompt of token ids"
     if speculates(config, kwargs) and (len(prompt) > 1 or not _has_valid_lookup(config)):
         return "stock refuses this assisted call"
-    if rope := _changing_rope(model, longest_length(config, prompt.shape[1])):
-        return f"{rope} RoPE depends on the longest row of a batch"
+    if reason := (
+        _why_not_our_loop(model, speculates(config, kwargs))
+        or why_not_stock(model, may_train=True)  # the group sees to dropout
+        or why_not_at_length(model, longest_length(config, prompt.shape[1]))
+    ):
+        return reason
     if mask is None:  # stock then takes pad tokens for padding, unless they also end a sequence
         ends = torch.as_tensor(config.eos_token_id if config.eos_token_id is not None else []).view(-1).tolist()
         if config.pad_token_id is None or config.pad_token_id in ends:

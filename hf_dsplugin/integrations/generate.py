@@ -75,7 +75,15 @@ def _why_not_decoded(model: Any, config: GenerationConfig, kwargs: dict[str, Any
     if (reason := why_not_batchable(model, config, kwargs)) or not speculates(config, kwargs):
         return reason
     assistant = None if config.prompt_lookup_num_tokens else kwargs.get("assistant_model")
-    return model.ds_engine.fast_path.why_not(model) or (assistant and why_not_assistant(assistant, model.ds_engine))
+    engine = model.ds_engine
+    return engine.fast_path.why_not(model, is_paged=bool(engine.pager)) or (
+        assistant and why_not_assistant(assistant, engine)
+    )
+
+
+def _like_stock(name: str) -> Callable[[Any], Any]:
+    """Gives an override stock's signature, which `generate` reads. A release may have no such private method."""
+    return wraps(getattr(GenerationMixin, name)) if hasattr(GenerationMixin, name) else lambda method: method
 
 
 def _for(variable: ContextVar[Any], model: Any) -> Any:
@@ -113,7 +121,7 @@ class Generation:
 
     def can_generate_each(self: Any, settings: dict[str, Any]) -> bool:
         """Whether `generate_each` takes these settings. Runs no forward."""
-        if self.ds_engine.pager or not self.ds_engine.is_fast():
+        if self.ds_engine.pager or self.ds_engine.fast_path.why_not(self):
             return False
         prompt = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         kwargs = _by_name(self, (), {"input_ids": prompt, "attention_mask": prompt + 1, **settings})
@@ -179,15 +187,16 @@ class Generation:
             need=_need(engine, config, kwargs) if engine.pager else 0,
             is_list=is_list,
             private={name: value for name, value in kwargs.items() if name in PRIVATE_ARGUMENTS},
+            caller=self,
         )
 
     def _ds_generate_alone(self: Any, request: Request) -> Any:
         engine, group = self.ds_engine, self.ds_engine.group
-        # Our loop starts a step before the host has read the last one's tokens, which only pays with a graph.
-        if request.batchable and (
-            request.is_list or engine.is_fast() or (not engine.pager and engine.fast_path.kind_of_step(self))
-        ):
-            return decode(engine, request, [0])
+        if request.batchable:
+            weights = engine.fast_path.read(self)
+            # Our loop starts a step before the host has read the last one's tokens, which only pays with a graph.
+            if weights or request.is_list or (not engine.pager and engine.fast_path.may_replay(self)):
+                return decode(engine, request, [0], weights)
         branches = request.samples and group.dp_rank > 0
         with drawing_from(state_for_request(group.device, group.dp_rank) if branches else None, group.device):
             return self._ds_generate_as_stock({**request.kwargs, **request.private})
@@ -230,11 +239,11 @@ class Generation:
             _turn.reset(token)
             self.generation_config = own_defaults
 
-    @wraps(GenerationMixin._sample)
+    @_like_stock("_sample")
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._ds_loop(super()._sample, *args, **kwargs)  # type: ignore[misc]
 
-    @wraps(GenerationMixin._assisted_decoding)
+    @_like_stock("_assisted_decoding")
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._ds_loop(super()._assisted_decoding, *args, **kwargs)  # type: ignore[misc]
 
@@ -285,4 +294,4 @@ def why_not_fast(model: Any, *args: Any, **kwargs: Any) -> str | None:
     engine, config = model.ds_engine, model._ds_config(kwargs)
     if engine.pager and not engine.pager.holds_everything(_need(engine, config, kwargs)):
         return "the weights don't all fit the budget, so some are streamed"
-    return engine.fast_path.why_not(model) or _why_not_decoded(model, config, kwargs)
+    return engine.fast_path.why_not(model, is_paged=bool(engine.pager)) or _why_not_decoded(model, config, kwargs)
