@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from hf_dsplugin.sharding.packs import fuse
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
 
 
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     """This rank's part of a parameter or buffer. The fast path reads a module's tensors in no other way."""
     for space in (vars(module), module._parameters, module._buffers):  # in the order of `getattr`
         if name in space:
-            return space[name]
+            tensor = space[name]
+            return tensor.slice() if isinstance(tensor, ShardedTensor) and tensor.is_held else tensor
     return None
 
 
