@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # the usual check for a GPU would break forking
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer
 
 import pytest
 import torch

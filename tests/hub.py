@@ -66,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply({})
         elif hub.read_only:
             self.reply({"error": "Your token may only read."}, 403)
+        elif address.path == "/api/repos/create":
+            self.reply({"url": f"{hub.url}/{REPOSITORY}"})
         elif "/preupload/" in address.path:
             answer = {"uploadMode": "regular", "shouldIgnore": False}
             self.reply({"files": [answer | {"path": file["path"]} for file in json.loads(body)["files"]]})

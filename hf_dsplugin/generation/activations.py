@@ -1,11 +1,12 @@
 """Activations of a split model, and their gradients, made whole for code that is not ours."""
 
+import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_dsplugin.distributed.group import Group
@@ -19,6 +20,8 @@ from hf_dsplugin.sharding.units import parent_of
 
 Cut = tuple[Shard, int] | None  # how a value is split, and along which dimension
 
+_head_dims: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # from a call that left no doubt
+
 
 class Activations:
     """What goes into one module, and what comes out. The model's code doesn't say which of it is a slice, but a slice
@@ -26,7 +29,6 @@ class Activations:
 
     def __init__(self, engine: Engine, path: str) -> None:
         self._engine, self._group, self._path = engine, engine.group, path
-        self._head_dims: dict[int, int] = {}  # by the value's place, from a call whose shapes left no doubt
 
     def join(self, values: Any, is_output: bool) -> tuple[Any, list[Cut]]:
         """Collective. The values made whole, and how to cut them again."""
@@ -64,26 +66,30 @@ class Activations:
             [leaf.shape, leaf.stride(), sketch([leaf])] if self._could_be_slice(leaf) else None for leaf in leaves
         ]
         by_leaf = zip(leaves, zip(*self._group.channel.share(described), strict=True), strict=True)
-        return [self._cut_of(index, leaf, found) if all(found) else None for index, (leaf, found) in enumerate(by_leaf)]
+        return [self._cut_of(leaf, found) if all(found) else None for leaf, found in by_leaf]
 
     def _could_be_slice(self, leaf: Any) -> bool:
         is_activation = isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 1
         return is_activation and any(leaf.shape[d] == s.widths[s.rank] for s, d in self._candidates(leaf.ndim))
 
-    def _cut_of(self, place: int, leaf: Tensor, found: tuple[Any, ...]) -> Cut:
+    def _cut_of(self, leaf: Tensor, found: tuple[Any, ...]) -> Cut:
         shapes, strides, sketches = zip(*found, strict=True)
         fitting = [(s, d) for s, d in self._candidates(leaf.ndim) if s.widths == tuple(shape[d] for shape in shapes)]
         first = Sketch(*sketches[0])
         if len(set(map(tuple, shapes))) == 1 and all(first.is_close(Sketch(*s), rounding([leaf])) for s in sketches):
             fitting = [cut for cut in fitting if cut[1] == -1 and not first.norm]  # whole, unless it is only zeros
-        if len(dims := {dim for _, dim in fitting}) > 1 and -1 not in dims:
-            # Heads come from a projection, so they lie next to each other in memory, whichever dimension has them.
-            by_stride = [dim for dim in dims if strides[0][dim] == shapes[0][-1]]
-            dim = by_stride[0] if len(by_stride) == 1 else self._head_dims.get(place, min(dims))
-            fitting = [cut for cut in fitting if cut[1] == dim]
-        if fitting:
-            self._head_dims[place] = fitting[0][1]
+        if len({dim for _, dim in fitting}) > 1:
+            fitting = [cut for cut in fitting if cut[1] == self._head_dim(shapes[0], strides[0])]
+        elif fitting and not self._layer._modules:
+            _head_dims[self._layer] = fitting[0][1]
         return next(iter(fitting), None)
+
+    def _head_dim(self, shape: list[int], strides: list[int]) -> int:
+        """Where there are as many tokens as heads. Only a norm of each head may come before they change places."""
+        if self._layer._modules or not any(shape[-1] == each.width for each in self._engine.plan.attention):
+            return 1
+        next_to_each_other = [dim for dim in (1, 2) if strides[dim] == shape[-1]]  # as the projection left them
+        return next_to_each_other[0] if len(next_to_each_other) == 1 else _head_dims.get(self._layer, 2)
 
     def _candidates(self, ndim: int) -> Iterator[tuple[Shard, int]]:
         features, heads = self._shards
@@ -101,12 +107,12 @@ class Activations:
         shards = [
             Shard((s.shape[s.dim],), 0, s.sections, s.rank) for name, s in split.items() if name.startswith(inside)
         ]
-        heads = []
+        heads, name = [], self._path.rpartition(".")[2]
         for attention in (each for each in plan.attention if f"{each.path}.".startswith(inside)):
             spans = split_heads(attention.heads, attention.kv_heads, group.size)
             pairs = zip((attention.heads, attention.kv_heads), spans, strict=True)
             by_role = [Shard((count,), 0, (own,), group.rank) for count, own in pairs]
-            heads += by_role[::-1] if self._path.rpartition(".")[2].startswith(("k", "v")) else by_role
+            heads += by_role[1:] if name.startswith(("k", "v")) else by_role[:1] if name.startswith("q") else by_role
         return sorted(dict.fromkeys(shards), key=lambda shard: len(shard.sections)), list(dict.fromkeys(heads))
 
 

@@ -1,12 +1,14 @@
 """Copies and pickles of a model, as made for a reference or an average of weights. A copy keeps the layout."""
 
 import copy
+import operator
+from dataclasses import dataclass
 from typing import Any
 
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.service import service_of
-from hf_dsplugin.sharding.mixins import copying_model, shallow_copy
+from hf_dsplugin.sharding.mixins import copying_model, shallow_copy, stock_state, unmixed
 from hf_dsplugin.training.optimizers import watch_steps
 from hf_dsplugin.training.placement import sharded_engines
 
@@ -27,27 +29,46 @@ class Copyable:
         _start(object.__new__(Engine), engine, _next_number(engine), twin, dict(engine.modules), engine.pager)
         return twin
 
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        engine: Engine = self.ds_engine
-        number = _next_number(engine)
-        memo[id(self)] = twin = object.__new__(type(self))
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        """For `deepcopy` too. A wrapper such as PEFT's would hand on a `__deepcopy__`, and be left out of the copy."""
+        return object.__new__, (_Class(type(self)),), _State(self)
+
+
+@dataclass
+class _Class:
+    kind: type
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> type:
+        return self.kind
+
+    def __reduce__(self) -> Any:
+        """A pickle opens as a stock model, since the engine belongs to this process."""
+        return operator.getitem, ([unmixed(self.kind)], 0)
+
+
+@dataclass
+class _State:
+    model: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        engine: Engine = self.model.ds_engine
+        number, twin = _next_number(engine), memo[id(self.model)]
         memo[id(engine)], memo[id(engine.group)] = object.__new__(Engine), engine.group
         if engine.pager:
             memo[id(engine.pager)] = engine.pager.copy(number)
         token = copying_model.set(True)
         try:
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            vars(twin).update(copy.deepcopy(self.model.__getstate__(), memo))
         finally:
             copying_model.reset(token)
         modules = {path: memo[id(module)] for path, module in engine.modules.items() if id(module) in memo}
         _start(memo[id(engine)], engine, number, twin, modules, memo.get(id(engine.pager)))
-        return twin
+        return {}
 
-    def __getstate__(self: Any) -> Any:
-        """A pickle opens as a stock model, since the engine belongs to this process."""
-        if any(tensor.format for tensor in self.ds_engine.plan.tensors.values()):
+    def __reduce__(self) -> Any:
+        if any(tensor.format for tensor in self.model.ds_engine.plan.tensors.values()):
             raise UnsupportedError("A quantized model can't be pickled: use save_pretrained.")
-        return super().__getstate__()
+        return dict, (stock_state(self.model),)
 
 
 def _next_number(engine: Engine) -> int:

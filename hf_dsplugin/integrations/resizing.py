@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_dsplugin.distributed.following import together
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
@@ -15,7 +14,8 @@ from hf_dsplugin.integrations.entry_points import guard
 from hf_dsplugin.sharding.adapting import replace_tensors, shard_tensors, split_layer
 from hf_dsplugin.sharding.plan import Plan, TensorPlan
 from hf_dsplugin.sharding.shard import Shard, split_features
-from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
+from hf_dsplugin.sharding.tensor.placement import all_together
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, full_tensor
 from hf_dsplugin.zero3.weights import repage
 
 
@@ -35,20 +35,19 @@ def resize(
     if all(len(layer.weight) == size for layer in layers):
         return stock(new_num_tokens, pad_to_multiple_of, mean_resizing)
     if any(not layer.weight.is_floating_point() for layer in layers):
-        raise UnsupportedError(
-            "A quantized head can't be resized: name it in llm_int8_skip_modules."
-        )
+        raise UnsupportedError("A quantized head can't be resized: name it in llm_int8_skip_modules.")
 
     with _together(engine, {"the number of tokens": size, "mean_resizing": mean_resizing}):
-        # Stock only reads the head, but gives the embedding's own weight its new size.
-        names, old = _names_now(engine), table.weight
-        whole = nn.Parameter(old.detach().full_tensor(), old.requires_grad) if isinstance(old, ShardedTensor) else old
-        replace_tensors(root, lambda tensor: whole if tensor is old else None)
+        # Stock only reads the head's weight, but changes the sizes of these in place.
+        names, resized = _names_now(engine), (table.weight, getattr(head, "bias", None))
+        old = {id(tensor): tensor for tensor in resized if isinstance(tensor, ShardedTensor)}
+        wholes = {key: nn.Parameter(full_tensor(own.detach()), own.requires_grad) for key, own in old.items()}
+        replace_tensors(root, lambda tensor: wholes.get(id(tensor)))
         try:
             table = stock(new_num_tokens, pad_to_multiple_of, mean_resizing)
-        except BaseException:
-            replace_tensors(root, lambda tensor: old if tensor is whole and whole.shape == old.shape else None)
-            raise
+        finally:
+            unchanged = {id(whole): old[key] for key, whole in wholes.items() if whole.shape == old[key].shape}
+            replace_tensors(root, lambda tensor: unchanged.get(id(tensor)))
         _shard_again(engine, names)
     return table
 
@@ -58,9 +57,8 @@ def _together(engine: Engine, facts: dict[str, Any]) -> Iterator[None]:
     """The new rows are those that the first rank draws."""
     groups = [*([engine.pager.gatherer.group] if engine.pager else []), engine.group]
     state = state_for_request(engine.group.device, 0)
-    with contextlib.ExitStack() as calls:
+    with all_together(groups, engine.timeout, "resize_token_embeddings"):
         for group in groups:
-            calls.enter_context(together(group, engine.timeout, "resize_token_embeddings"))
             group.channel.agree(facts)
             state = group.channel.share(state)[0]
         with drawing_from(state, engine.group.device):

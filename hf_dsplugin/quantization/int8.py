@@ -46,6 +46,10 @@ class Int8Linear(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight_format"] = torch.tensor(0, dtype=torch.uint8)  # row-major
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        state.pop(f"{prefix}weight_format", None)
+        super()._load_from_state_dict(state, prefix, *args)
+
 
 def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """x [tokens, in], weight [out, in], scales [out] -> [tokens, out]"""

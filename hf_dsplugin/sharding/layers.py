@@ -35,7 +35,7 @@ def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def sliced(module: Any, name: str) -> Any:
     """A tensor of a split module, as this rank computes with it."""
-    tensor, shard = getattr(module, name), module.ds_shards.get(name)
+    tensor, shard = getattr(module, name), vars(module).get("ds_shards", {}).get(name)
     return tensor if tensor is None or shard is None else own_slice(tensor, shard)
 
 

@@ -30,9 +30,9 @@ def unmixed(kind: type) -> type:
 @cache
 def _mixed(*bases: Any, named_after: Any) -> type:
     names = {name: getattr(named_after, name) for name in ("__module__", "__qualname__", "__doc__")}
-    ours = {"ds_unmixed": unmixed(named_after), "__reduce_ex__": _reduce}
-    has_copy = any(hasattr(base, "__copy__") for base in bases)
-    return type(named_after.__name__, bases, names | ours | ({} if has_copy else {"__copy__": shallow_copy}))
+    copying = {"__copy__": shallow_copy, "__reduce_ex__": _reduce} if named_after is unmixed(named_after) else {}
+    own = {name: method for name, method in copying.items() if not any(name in vars(base) for base in bases)}
+    return type(named_after.__name__, bases, names | own | {"ds_unmixed": unmixed(named_after)})
 
 
 def shallow_copy(module: Any) -> Any:
@@ -42,14 +42,20 @@ def shallow_copy(module: Any) -> Any:
     return twin
 
 
-def _reduce(module: Any, protocol: int) -> Any:
-    """For `copy` and `pickle`."""
-    kind, state = type(module), module.__getstate__()
-    if copying_model.get():
-        return object.__new__, (kind,), state
+def stock_state(module: Any) -> dict[str, Any]:
+    """A module's attributes as they were before it was split."""
+    state = module.__getstate__()
     state |= state.get("ds_whole", {})
     ours = ("group", "shard") if "group" in state and "shard" in state else ()
-    state = {name: value for name, value in state.items() if not name.startswith("ds_") and name not in ours}
+    return {name: value for name, value in state.items() if not name.startswith("ds_") and name not in ours}
+
+
+def _reduce(module: Any, protocol: int) -> Any:
+    """For `copy` and `pickle`."""
+    kind = type(module)
+    if copying_model.get():
+        return object.__new__, (kind,), module.__getstate__()
+    state = stock_state(module)
     if format := next((base for base in reversed(kind.__mro__) if "affine" in vars(base)), None):
         return _new_quantized, (unmixed(kind), format), state | {"whole": Shard(state["whole"].shape)}
     return object.__new__, (unmixed(kind),), state

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hf_dsplugin.distributed.following import together
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.tensor import history
+from hf_dsplugin.sharding.tensor.placement import all_together
 from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
 from hf_dsplugin.training.averaging import settle_gradients
 from hf_dsplugin.training.placement import sharded_engines
@@ -82,16 +82,11 @@ def _check_ranks_agree(optimizer: optim.Optimizer, parameters: list[Tensor], sha
         facts |= {name: _rounded(value) for name, value in named.items() if isinstance(value, _SETTINGS)}
     gradients = [gradient for weight in sharded if isinstance(gradient := weight.grad, ShardedTensor)]
     facts["the number of sharded weights with a gradient"] = str(len(gradients))
-    _agree(list(timeouts.items()), facts, {each.store.name: each.store.histories for each in gradients})
-
-
-def _agree(groups: list[tuple[Group, float]], facts: dict[str, str], ledger: history.Ledger) -> None:
-    """The calls nest, so that every rank hears what any finds."""
-    if groups:
-        with together(*groups[0], "optimizer.step"):
-            groups[0][0].channel.agree(facts)
-            history.compare(groups[0][0], ledger)
-            _agree(groups[1:], facts, ledger)
+    ledger = {gradient.store.name: gradient.store.histories for gradient in gradients}
+    with all_together(list(timeouts), max(timeouts.values(), default=0), "optimizer.step"):
+        for group in timeouts:
+            group.channel.agree(facts)
+            history.compare(group, ledger)
 
 
 def _rounded(value: Any) -> str:

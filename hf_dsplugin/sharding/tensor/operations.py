@@ -45,9 +45,8 @@ class Call:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Call":
         def each(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [each(item) for item in value]
-            return change(value) if isinstance(value, Tensor) else value
+            changed = [change(item) if isinstance(item, Tensor) else item for item in _listed(value)]
+            return changed if isinstance(value, list | tuple) else changed[0]
 
         return Call(self.func, {name: each(value) for name, value in self.arguments.items()})
 

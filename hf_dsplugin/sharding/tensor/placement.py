@@ -17,6 +17,17 @@ from hf_dsplugin.sharding.scope import Scope, current_scope
 from hf_dsplugin.sharding.shard import Shard, distinct_widths, scale
 
 
+@contextlib.contextmanager
+def all_together(groups: Sequence[Group], timeout: float, name: str) -> Iterator[None]:
+    """`together`, for each group. All the calls open first, so that every rank hears of a failure in any."""
+    with contextlib.ExitStack() as calls:
+        for group in groups:
+            calls.enter_context(group.call(timeout))
+        for group in groups:
+            calls.enter_context(together(group, timeout, name))
+        yield
+
+
 class Replicas(Protocol):
     """The ranks that hold one copy of a slice between them. Under offload alone, there is one."""
 
@@ -73,19 +84,16 @@ class Placement:
         """Those of them whose other ranks have elements that this one lacks."""
         return tuple(group for group in self.writers if group is not self.peers or self.shard.is_split)
 
-    @contextlib.contextmanager
-    def call(self, name: str, groups: Sequence[Group]) -> Iterator[None]:
+    def call(self, name: str, groups: Sequence[Group]) -> contextlib.AbstractContextManager[None]:
         """A call that all the ranks of these groups make."""
-        with contextlib.ExitStack() as calls:
-            for group in groups:
-                is_serving = group is not self.peers and self.partition and self.partition.replicas.is_open()
-                if is_serving or current_scope(group) is Scope.PRIVATE:
-                    raise UnsupportedError(
-                        f"The other ranks take part in {name}, which they can't in the middle of this model call. "
-                        "Take the tensor's full_tensor() before it."
-                    )
-                calls.enter_context(together(group, self.timeout, name))
-            yield
+        for group in groups:
+            is_serving = group is not self.peers and self.partition and self.partition.replicas.is_open()
+            if is_serving or current_scope(group) is Scope.PRIVATE:
+                raise UnsupportedError(
+                    f"The other ranks take part in {name}, which they can't in the middle of this model call. "
+                    "Take the tensor's full_tensor() before it."
+                )
+        return all_together(groups, self.timeout, name)
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor with the whole's shape. It may be a view."""

@@ -60,8 +60,13 @@ class ShardedTensor(ShardedView):
 
     def is_weight_of(self, shard: Shard) -> bool:
         """Whether `slice` is this rank's part of that shard."""
-        is_usable = self.trains_locally or not (self.store.placement.partition or self.requires_grad)
-        return is_usable and self.is_entire and self.store.placement.shard == shard
+        has_slice = self.store.pages is not None or self.store.placement.partition is None
+        return (
+            has_slice
+            and (self.trains_locally or not self.requires_grad)
+            and self.is_entire
+            and self.store.placement.shard == shard
+        )
 
     def slice(self) -> Tensor:
         """What this rank's layers compute with."""

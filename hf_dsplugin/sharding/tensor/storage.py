@@ -48,6 +48,13 @@ class Pages(Protocol):
     def before_write(self) -> None: ...
 
 
+def quantized_write(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is quantized, so it holds codes and not the weight's values, and can't take this write. "
+        "Edit the 16-bit model, save it and load that quantized; or add a LoRA adapter."
+    )
+
+
 @dataclass(eq=False)
 class ShardedStorage:
     name: str  # for errors
@@ -104,14 +111,15 @@ class ShardedStorage:
         if self._whole is not None:
             return self._whole.view(len(self.rows), -1)[rows.start : rows.stop].view(-1)
         placement, (window, spans) = self.placement, self.placement.window(rows)
-        own = self.pages.read(spans) if self.pages else None
-        groups = [group for group in placement.holders if own is None or group is placement.peers]
-        if own is not None and not groups:
-            return own
-        with placement.call(f"a use of {self._describe(rows)}", groups):
+        groups = [group for group in placement.holders if self.pages is None or group is placement.peers]
+        fetching = [group for group in placement.holders if group not in groups]
+        with contextlib.ExitStack() as calls:
+            for group in fetching:
+                calls.enter_context(group.call(placement.timeout))
+            calls.enter_context(placement.call(f"a use of {self._describe(rows)}", groups))
             for group in groups:
                 compare(group, {self.name: self.histories})
-            own = self._join_shares(spans) if own is None else own
+            own = self.pages.read(spans) if self.pages else self._join_shares(spans)
             if placement.peers and placement.shard.is_split:
                 own = window.join(placement.peers.all_gather(window.padded(own.view(window.local_shape))))
         return own.reshape(-1)
@@ -142,10 +150,7 @@ class ShardedStorage:
     def before_write(self, is_same_format: bool = False) -> None:
         """`is_same_format` says that the write copies values of the tensor's own dtype."""
         if self.is_quantized and not is_same_format:
-            raise UnsupportedError(
-                f"{self.name} is quantized, so it holds codes and not the weight's values, and can't take this write. "
-                "Edit the 16-bit model, save it and load that quantized; or add a LoRA adapter."
-            )
+            raise quantized_write(self.name)
         if self.is_alone:
             raise UnsupportedError(f"Other ranks hold parts of {self.name}, so change it outside run_on_main.")
         if self.pages:
