@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 from unittest.mock import patch
 
+import bitsandbytes
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import pipeline
 
-from hf_dsplugin import DSPlugin, DSPluginError
+from hf_dsplugin import DSPlugin, DSPluginError, local_shard
 from hf_dsplugin.training import checkpoints
 from tests.callables import Boom
 from tests.jobs import tokenizer
@@ -159,7 +160,7 @@ def train(plugin, steps, by_function=False, resume_from=None, save_to=None):
             break
     if save_to:
         accelerator.save_state(save_to)
-    moments = sum(state["exp_avg"].numel() for state in optimizer.state.values())
+    moments = sum(local_shard(state["exp_avg"]).numel() for state in optimizer.state.values())
     return {"history": torch.tensor(history), "weights": weights_of(model, plugin), "moments": moments}
 
 
@@ -285,12 +286,9 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(rank, stage):
     accelerator = Accelerator(ds_plugin=plugin)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     before, weight = weights_of(model, plugin), model.model.layers[0].mlp.up_proj.weight
-    if stage:
-        weight.grad = torch.zeros_like(weight.trained.values)
-    else:
-        weight.grad = torch.zeros_like(weight)
-    weight.grad += torch.inf if rank else 0
-    assert any(on_every_rank(plugin, bool(weight.grad.isinf().any())))
+    weight.grad = torch.zeros_like(weight)
+    local_shard(weight.grad).add_(torch.inf if rank else 0)
+    assert weight.grad.isinf().any()
     with torch.autocast(DEVICE, torch.float16):
         loss = model(**batch(2)).loss
     scaler.scale(loss).backward()
@@ -305,7 +303,7 @@ def test_what_is_refused(rank):
     model, accelerator = loaded("llama", plugin), Accelerator(ds_plugin=plugin)
     on_disk = loaded("llama", DSPlugin(2, offload="disk"))
     for action, cause in [
-        (lambda: accelerator.prepare(torch.optim.LBFGS(model.parameters())), "LBFGS"),
+        (lambda: accelerator.prepare(bitsandbytes.optim.Adam8bit(model.parameters())), "Adam8bit"),
         (lambda: accelerator.prepare(torch.optim.AdamW(on_disk.parameters())), 'offload="disk"'),
         (lambda: accelerator.join_uneven_inputs([model]), "join_uneven_inputs"),
         (lambda: accelerator.gather_for_metrics([object()]), "can't be sent"),

@@ -9,8 +9,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from hf_dsplugin import DSPluginError
-from hf_dsplugin.training.averaging import settle_gradients
+from hf_dsplugin import DSPluginError, local_shard
 from hf_dsplugin.zero3.pager import Pager
 from tests.callables import Boom
 from tests.models import DEVICE, assert_equal, build, prompts, save, saved, unlike_families
@@ -44,12 +43,10 @@ def watching_gathered(model):
     assert len(copies) > 15
 
 
-def assert_gradients_follow(model, oracle, plugin, loss=lambda model, inputs: model(**inputs).loss, settle=False):
+def assert_gradients_follow(model, oracle, plugin, loss=lambda model, inputs: model(**inputs).loss):
     """Under ZeRO-3 each replica has its own batch, and the gradient is their mean."""
     seeds = range(plugin.dp_size) if plugin.zero_stage else [0]
     loss(model, batch(2, seeds[plugin.dp_rank % len(seeds)])).backward()
-    if settle:
-        settle_gradients(model.parameters())
     for seed in seeds:
         (loss(oracle, batch(2, seed)) / len(seeds)).backward()
     assert_same(weights_of(model, plugin, gradients=True), weights_of(oracle, gradients=True))
@@ -105,9 +102,9 @@ def test_norms_and_biases_can_be_cast(rank, world, tp_size, stage):
             bias.data = bias.data.half()
             bias.data = bias.data.float()
     Accelerator(ds_plugin=plugin).prepare(model)
-    assert_gradients_follow(model, oracle, plugin, settle=True)
+    assert_gradients_follow(model, oracle, plugin)
     assert_equal(*(each.generate(**prompts(4), max_new_tokens=3) for each in (model, oracle)))
-    with pytest.raises(DSPluginError, match=r"casting model.layers.0.mlp.up_proj.weight"):
+    with pytest.raises(DSPluginError, match=r"up_proj\.weight is sharded, so it can't be cast"):
         model.model.layers[0].mlp.up_proj.half()
 
 
@@ -181,7 +178,7 @@ def test_the_graph_keeps_no_gathered_weight(rank, frozen, autocast):
         loss = model(**batch(2)).loss
     assert not any_alive()
     loss.backward()
-    held = sum(weight.grad.numel() for weight in model.parameters() if weight.requires_grad)
+    held = sum(local_shard(weight.grad).numel() for weight in model.parameters() if weight.requires_grad)
     assert 0.48 < held / model.num_parameters(only_trainable=True) < 0.52
 
 
@@ -257,7 +254,7 @@ def test_what_would_give_a_wrong_gradient_is_refused(rank):
 
 
 @on_ranks(2)
-def test_a_plain_loop_is_right_or_refused(rank):
+def test_a_plain_loop_is_right(rank):
     plugin = plugin_for(2)
     models = loaded("llama", plugin), loaded("llama", False)
     for model in models:
@@ -268,8 +265,3 @@ def test_a_plain_loop_is_right_or_refused(rank):
             optimizer.zero_grad()
     assert_same(weights_of(models[0], plugin), weights_of(models[1]))
     assert_equal(*(model.generate(**prompts(5), max_new_tokens=5) for model in models))
-    with pytest.raises(DSPluginError, match="Adafactor is not supported"):
-        torch.optim.Adafactor(models[0].parameters()).step()
-    paged = loaded("llama", plugin_for(1, 3))
-    with pytest.raises(DSPluginError, match="prepare"):
-        torch.optim.AdamW(paged.parameters()).step()

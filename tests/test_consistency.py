@@ -1,5 +1,6 @@
 """Ranks that compute together but differ in their model, loss or optimizer all say so, and mix nothing."""
 
+import contextlib
 from unittest.mock import patch
 
 import pytest
@@ -107,10 +108,10 @@ def test_a_rank_that_uses_a_weight_alone_is_told(rank, world, layout):
     assert_same_model(ours, stock)
 
     impatient = loaded("llama", DSPlugin(2 if layout == "tp2" else 1, zero_stage=3 * (layout != "tp2"), timeout=2))
-    if rank == 0:
-        with pytest.raises(DSPluginError, match=r"gave up on rank 1 \(not in this call\)"):
-            impatient.lm_head.weight.sum()
-    torch.distributed.barrier()
+    for turn in range(2):  # the second comes too late
+        with pytest.raises(DSPluginError, match=r"gave up on rank 1") if rank == turn else contextlib.nullcontext():
+            rank == turn and impatient.lm_head.weight.sum()
+        torch.distributed.barrier()
     assert_same_model(ours, stock)
 
 

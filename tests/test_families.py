@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import hf_dsplugin
-from hf_dsplugin import DSPlugin, DSPluginError
+from hf_dsplugin import DSPlugin, DSPluginError, local_shard
 from hf_dsplugin.sharding import families
 from hf_dsplugin.sharding.architectures import Role
 from hf_dsplugin.sharding.survey import survey
@@ -295,7 +295,7 @@ def test_a_user_registers_a_family(rank):
         hf_dsplugin.register_family("own", like="gemma")  # one that we know by its plan
         path = saved("own", remote_code)
         model = AutoModelForCausalLM.from_pretrained(path, ds_plugin=DSPlugin(2), trust_remote_code=True)
-        assert len(model.model.layers[0].self_attn.q_proj.weight) == (48, 24)[rank]
+        assert len(local_shard(model.model.layers[0].self_attn.q_proj.weight)) == (48, 24)[rank]
         assert_generates_as_stock(model, stock("llama"), **call)
 
         example = Path(__file__).parent.parent.joinpath("docs/families.md").read_text().split("```python")[1]

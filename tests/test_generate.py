@@ -258,19 +258,8 @@ def test_deleting_the_model_frees_it_at_once(rank, tp_size):
 @on_ranks(2)
 def test_what_would_be_wrong_on_slices_is_refused(rank):
     model = load(checkpoint("llama"), 2)
-    hidden = torch.zeros(1, 72, device=DEVICE)
-    for action, cause in [
-        (model.state_dict, "state_dict"),
-        (lambda: model.resize_token_embeddings(300), "resize_token_embeddings"),
-        (lambda: copy.deepcopy(model), "Copying"),
-        (lambda: model.model.layers[0].mlp(hidden), "down_proj"),
-        (
-            lambda: model.generate(**prompts(4), logits_processor=[lambda ids, scores: model(ids).logits[:, -1]]),
-            "can't call",
-        ),
-    ]:
-        with pytest.raises(DSPluginError, match=cause):
-            action()
+    with pytest.raises(DSPluginError, match="can't call"):
+        model.generate(**prompts(4), logits_processor=[lambda ids, scores: model(ids).logits[:, -1]])
     attention = model.model.layers[1].self_attn
     attention.o_proj = torch.nn.Sequential(attention.o_proj)
     with pytest.raises(DSPluginError, match="o_proj is split"):

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
@@ -135,3 +136,29 @@ def test_hooks_see_whole_gradients(rank, world, layout, runs_again):
         return seen, gate.grad, weights_of(model, gradients=True)
 
     assert_same(*map(run, ours_and_stock("llama", layout)))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@under("tp2", "tp2-zero2")
+@on_ranks()
+def test_any_layer_can_be_called_by_itself(rank, world, layout, lora):
+    def run(model, seed):
+        torch.manual_seed(0)
+        if lora:
+            get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        layer, x = (
+            model.model.layers[0],
+            torch.randn(1, 3, 72, generator=torch.Generator().manual_seed(seed)).to(DEVICE),
+        )
+        turns = model.model.rotary_emb(x, torch.arange(3, device=DEVICE)[None])
+        inner = layer.mlp.up_proj(x)
+        results = inner, layer.mlp.down_proj(inner), layer.mlp(x), *layer.self_attn(x, turns, None)
+        return *results, layer(x, position_embeddings=turns)
+
+    models = ours_and_stock("llama", layout, attn_implementation="eager")
+    with torch.no_grad():
+        assert_same(*(run(model, rank) for model in models))
+    if not lora:
+        for model in models:
+            sum(result.sin().mean() for result in run(model, 0)).backward()
+        assert_same(*(weights_of(model, gradients=True) for model in models))

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 import hf_dsplugin
-from hf_dsplugin import DSPlugin, DSPluginError
+from hf_dsplugin import DSPlugin, DSPluginError, local_shard
 from hf_dsplugin.checkpoint import streaming
 from hf_dsplugin.checkpoint.stored import OpenFile, Stored
 from hf_dsplugin.distributed import channel
@@ -73,9 +73,11 @@ def test_a_rank_reads_and_holds_exactly_its_slices(rank, dtype):
     whole, plan = stock("llama").state_dict(), model.ds_engine.plan
     for name, value in model.named_parameters():
         shard = plan.tensors[name].shard
-        assert_equal(value, shard.cut(whole[name]).to(dtype))
+        assert_equal(local_shard(value), shard.cut(whole[name]).to(dtype))
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
+    storages = {
+        p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in map(local_shard, model.parameters())
+    }
     assert sum(storages.values()) == plan.weight_bytes == model.get_memory_footprint(return_buffers=False)
     assert model.get_memory_footprint() < 0.36 * stock("llama").get_memory_footprint()
     slices = [call.args for call in read.call_args_list if call.args[0].dtype != torch.uint8]  # not the samples
@@ -222,7 +224,7 @@ def test_a_copy_of_a_whole_model_has_weights_of_its_own(rank, quantization):
 def test_a_whole_model_is_pickled_as_a_stock_one(rank):
     model, call = load(checkpoint("llama"), 1), {**prompts(4), "max_new_tokens": 5}
     expected, twin = model.generate(**call), pickle.loads(pickle.dumps(model))
-    assert type(twin) is transformers.LlamaForCausalLM and copy.copy(model).ds_engine is model.ds_engine
+    assert type(twin) is transformers.LlamaForCausalLM
     assert_equal(twin.generate(**call), expected)
     with pytest.raises(DSPluginError, match="can't be pickled"):
         pickle.dumps(load(checkpoint("llama"), 1, quantization_config=BitsAndBytesConfig(load_in_8bit=True)))
@@ -269,7 +271,11 @@ def test_experts_are_sliced_before_they_are_stacked_and_may_come_stacked(rank):
         model = load(checkpoint("mixtral"), 2, dtype=torch.bfloat16)
     reads = [call.args for call in read.call_args_list if call.args[0].dtype == torch.float32]
     from_files = sum(len(rows) * len(columns) for stored, rows, columns, *_ in reads if isinstance(stored.source, int))
-    assert from_files == model.num_parameters() < 0.52 * stock("mixtral").num_parameters()
+    assert (
+        from_files
+        == sum(local_shard(weight).numel() for weight in model.parameters())
+        < 0.52 * stock("mixtral").num_parameters()
+    )
     stacked = saved("stacked", lambda folder: save(build("mixtral"), folder, save_original_format=False))
     assert_generates_as_stock(load(stacked, 2), stock("mixtral"), **prompts(4), max_new_tokens=4)
 

@@ -195,5 +195,5 @@ def test_what_is_refused(rank):
         model(**batch(2))
     model.base_model.enable_adapter_layers()
     next(weight for weight in model.parameters() if weight.requires_grad).data += rank
-    with pytest.raises(DSPluginError, match="same adapters"):
+    with pytest.raises(DSPluginError, match=r"lora_A.default.weight has other values"):
         model.generate(**prompts(3))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from hf_dsplugin import DSPlugin, DSPluginError, why_not_fast
+from hf_dsplugin import DSPlugin, DSPluginError, local_shard, why_not_fast
 from hf_dsplugin.checkpoint import streaming
 from hf_dsplugin.quantization.four_bit import FourBit
 from hf_dsplugin.quantization.int8 import int8_linear
@@ -88,8 +88,8 @@ def test_int8_weights_equal_bitsandbytes_at_any_tp_size(rank, family, tp_size):
     for name, whole in layers.items():
         ours, shard = model.get_submodule(name), model.ds_engine.plan.tensors[f"{name}.weight"].shard
         rows, columns = list(shard.span(0)), list(shard.span(1))
-        assert_equal(ours.weight.data, whole.weight.data[rows][:, columns])
-        assert_equal(ours.SCB, whole.weight.SCB[rows])
+        assert_equal(local_shard(ours.weight), whole.weight.data[rows][:, columns])
+        assert_equal(local_shard(ours.SCB), whole.weight.SCB[rows])
     assert model.is_loaded_in_8bit
     assert_computes_as(model, dequantized(family, "int8"), rank)
 

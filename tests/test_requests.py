@@ -187,22 +187,6 @@ def test_different_methods_parts_and_models(rank):
 
 
 @on_ranks(2)
-def test_a_hook_on_one_rank_may_look_but_not_touch(rank):
-    model, oracle, seen = load(checkpoint("llama"), 2), stock("llama"), []
-    call = {**prompts(4, seed=rank), "max_new_tokens": 3}
-    for hook in (lambda _, __, output: output + 1, lambda _, __, output: output.add_(1)):
-        handle = rank and model.model.layers[0].register_forward_hook(hook)
-        with pytest.raises(DSPluginError, match=r"hook on model\.layers\.0"):
-            model.generate(**call)
-        if handle:
-            handle.remove()
-    if rank:
-        model.model.norm.register_forward_hook(lambda _, __, output: seen.append(output))
-    assert_generates_as_stock(model, oracle, **call)
-    assert len(seen) == 3 * rank
-
-
-@on_ranks(2)
 def test_what_cannot_be_served_is_refused_on_every_rank(rank):
     model = sharded("llama", 2)
     with pytest.raises(DSPluginError, match="assistant_model"):

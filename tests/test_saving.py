@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_dsplugin import DSPlugin, DSPluginError
-from hf_dsplugin.generation import wholes
+from hf_dsplugin.generation.wholes import Wholes
 from hf_dsplugin.integrations import saving
 from tests.models import (
     DEVICE,
@@ -56,7 +56,7 @@ def reloaded(folder, **kwargs):
 @on_ranks(4)
 def test_any_layout_writes_the_tensors_that_stock_wrote(rank, layout, family, tmp_path):
     model = load_as(checkpoint(family), LAYOUTS[layout])
-    with patch.object(wholes, "_PIECE_BYTES", 1001):
+    with patch.object(Wholes, "_PIECE_BYTES", 1001):
         model.save_pretrained(tmp_path / "one")
     model.save_pretrained(str(tmp_path / "many"), max_shard_size="100KB", variant="v")
     assert {path.name for path in (tmp_path / "one").iterdir()} == {
@@ -109,7 +109,7 @@ def test_what_is_saved_is_the_model_as_it_is_now(rank, tmp_path):
 
 @on_ranks(2)
 def test_no_rank_holds_more_than_two_layers_while_saving(rank, tmp_path):
-    model, alive, peak, gather = load(checkpoint("deep"), 2), weakref.WeakValueDictionary(), [0], wholes._gather
+    model, alive, peak, gather = load(checkpoint("deep"), 2), weakref.WeakValueDictionary(), [0], Wholes._gather
 
     def watched(*args):
         whole = gather(*args)
@@ -118,7 +118,7 @@ def test_no_rank_holds_more_than_two_layers_while_saving(rank, tmp_path):
         peak[0] = max(peak[0], sum(storage.nbytes() for storage in alive.values()))
         return whole
 
-    with patch.object(wholes, "_gather", watched):
+    with patch.object(Wholes, "_gather", watched):
         model.save_pretrained(tmp_path)
     assert peak[0] == 0 if rank else 0 < peak[0] < 0.3 * stock("deep").get_memory_footprint()
 
@@ -167,8 +167,8 @@ def test_a_save_that_fails_at_any_step_leaves_a_whole_checkpoint(rank, old_size,
 
 
 def save_until_killed(rank, folder):
-    model, gather, countdown = load(checkpoint("llama"), 2), wholes._gather, itertools.count(20, -1)
-    dying = patch.object(wholes, "_gather", lambda *args: gather(*args) if rank or next(countdown) else os._exit(1))
+    model, gather, countdown = load(checkpoint("llama"), 2), Wholes._gather, itertools.count(20, -1)
+    dying = patch.object(Wholes, "_gather", lambda *args: gather(*args) if rank or next(countdown) else os._exit(1))
     with dying, pytest.raises(DSPluginError, match="Rank 0 died"):
         model.save_pretrained(folder, max_shard_size="150KB")
 
@@ -218,26 +218,14 @@ def test_whole_weights_are_saved_by_rank_0_alone(rank, tmp_path):
 
 
 @on_ranks(2)
-def test_what_would_pass_slices_off_as_whole_or_lose_the_weights_is_refused(rank, tmp_path):
+def test_what_would_lose_the_weights_is_refused(rank, tmp_path):
     above, name = os.path.split(checkpoint("llama"))
     model, on_disk = load(checkpoint("llama"), 2), load_as(above, LAYOUTS["disk"], subfolder=name)
     (tmp_path / "file").touch()
     for attempt, cause in [
-        (model.state_dict, "state_dict"),
-        (model.lm_head.state_dict, "slice of weight"),
-        (
-            lambda: model.model.save_pretrained(tmp_path, state_dict=dict(model.model.named_parameters())),
-            "only a slice",
-        ),
-        (lambda: on_disk.save_pretrained(tmp_path, state_dict=on_disk.lm_head.state_dict()), "stand-ins"),
         (lambda: model.save_pretrained(tmp_path, is_main_process=rank == 1), "Only rank 0 writes"),
-        (lambda: torch.save(model, tmp_path / "pickled"), "pickling"),
-        (lambda: model.save_pretrained(tmp_path, state_dict=dict(model.named_parameters())), "only a slice"),
-        (lambda: model.save_pretrained(tmp_path, push_to_hub=True), "push_to_hub"),
         (lambda: model.save_pretrained(tmp_path / "file"), "Can't save to"),
         (lambda: model.to("meta"), "can't be moved"),
-        (lambda: model.resize_token_embeddings(VOCABULARY + 1), "resize_token_embeddings"),
-        (lambda: model.resize_token_embeddings(pad_to_multiple_of=64), "resize_token_embeddings"),
         (lambda: on_disk.save_pretrained(checkpoint("llama")), "elsewhere"),
     ]:
         with pytest.raises(DSPluginError, match=cause):

@@ -126,3 +126,20 @@ def test_four_bit_parts_are_the_blocks_that_a_slice_touches(rows, blocks, dim, r
         assert parts["absmax"].nbytes == len(touched) * (1 if double else 4)
         if double:
             assert parts["nested_absmax"].shard.local_shape == ((rows * blocks - 1) // NESTED_BLOCK + 1,)
+
+
+@given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.data())
+def test_any_rows_of_a_fused_weight_can_be_joined_from_their_parts(kv_heads, group, by_group, data):
+    parts = data.draw(st.integers(1, kv_heads * group))
+    whole = torch.arange((group + 2) * kv_heads)
+    start = data.draw(st.integers(0, len(whole) - 1))
+    rows = range(start, data.draw(st.integers(start + 1, len(whole))))
+    shards = [
+        Shard((len(whole),), 0, fused_heads(kv_heads * group, kv_heads, parts, by_group), r) for r in range(parts)
+    ]
+    pieces = []
+    for shard in shards:
+        window, own = shard.window(rows)
+        pieces.append(shard.cut(whole)[joined(own)])
+        assert torch.equal(pieces[-1], window.cut(whole[rows]))
+    assert window.join(pieces).tolist() == list(rows)

@@ -251,10 +251,8 @@ def test_what_is_refused(rank):
     plugin, folder = plugin_for(2), shared_folder()
     model = loaded("llama", plugin)
     for options, cause in [
-        ({"optim": "adafactor"}, 'optim="adafactor"'),
-        ({"optim": "adamw_bnb_8bit"}, 'optim="adamw_bnb_8bit"'),
+        ({"optim": "adamw_bnb_8bit"}, "AdamW of bitsandbytes"),
         ({"optim": "lomo"}, 'optim="lomo"'),
-        ({"extra": {"optimizers": (torch.optim.Adafactor(model.parameters()), None)}}, "Adafactor"),
         ({"auto_find_batch_size": True}, "auto_find_batch_size"),
         ({"save_on_each_node": True}, "save_on_each_node"),
         ({"ddp_static_graph": True}, "static_graph"),
@@ -270,3 +268,30 @@ def test_what_is_refused(rank):
     with pytest.raises(DSPluginError, match="is sharded"):
         trainer_for(model, False, folder).train()
     assert_equal(model.model.norm.weight, loaded(checkpoint("llama"), False).model.norm.weight)
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+        total = torch.nn.functional.cross_entropy(logits[:, :-1].mT, inputs["labels"][:, 1:], reduction="sum")
+        return total / num_items_in_batch * (self.accelerator.num_processes // self.get_tp_size())
+
+
+@layouts(TP, DP, TP_ZERO)
+@on_ranks()
+def test_a_model_brings_its_layout_to_a_subclass_with_its_own_loss(rank, world, tp_size, stage):
+    def train(plugin, folder):
+        model, size = loaded("llama", plugin), 4 // (plugin.dp_size if plugin else 1)
+        options = {"max_steps": 2, "per_device_train_batch_size": size, "optim": "adafactor"}
+        (trainer := trainer_for(model, None, folder, kind=OwnLoss, **options)).train()
+        return trainer
+
+    expected = in_one_process("own-loss", lambda folder: outcome(train(False, folder)))
+    trainer = train(plugin := plugin_for(tp_size, stage), shared_folder())
+    assert_same(outcome(trainer)["loss"], expected["loss"])
+    assert_same(outcome(trainer)["grad_norm"], expected["grad_norm"])
+    assert trainer.get_tp_size() == (trainer.model.tp_size or 1) == tp_size
+    if tp_size > 1:
+        config, accelerator = trainer.accelerator.parallelism_config, trainer.accelerator
+        assert (config.tp_size, config.total_size, config.data_parallel_size) == (tp_size, world, plugin.dp_size)
+        assert (accelerator.tensor_parallel_rank, accelerator.data_parallel_shard_rank) == (rank % 2, rank // 2)

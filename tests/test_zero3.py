@@ -249,27 +249,25 @@ def test_run_on_main(rank, world, tp_size):
 
 
 @on_ranks(2)
-def test_weights_can_be_read_but_not_changed(rank):
+def test_weights_can_be_read_but_not_cast(rank):
     model, oracle = paged(checkpoint("deep")), stock("deep")
     ids = prompts(5, seed=rank)["input_ids"]
     assert_equal(model.get_input_embeddings()(ids), oracle.get_input_embeddings()(ids))
     assert_equal(model.lm_head.weight.T + 0, oracle.lm_head.weight.T)
     assert model.to(DEVICE).eval().requires_grad_(False) is model and model.device == oracle.device
-    assert model.num_parameters() == oracle.num_parameters() and "PagedWeight" in repr(model.lm_head.weight)
-    for action in (model.half, lambda: model.lm_head.weight.data.mul_(2)):
-        with pytest.raises(DSPluginError, match="zero_stage=3"):
-            action()
+    assert model.num_parameters() == oracle.num_parameters() and "ShardedTensor" in repr(model.lm_head.weight)
+    with pytest.raises(DSPluginError, match="zero_stage=3"):
+        model.half()
 
 
 @on_ranks(2)
-def test_a_change_to_a_weight_is_never_lost_in_silence(rank):
+def test_a_change_in_the_middle_of_a_call_is_refused(rank):
     model = paged(checkpoint("llama"))
-    with pytest.raises(RuntimeError, match="Inplace update"):
-        model.lm_head.weight[5].zero_()
-    model.model.norm.register_forward_hook(lambda norm, _, output: [norm.weight.div_(2), output][1])
-    for _ in range(2):
-        with pytest.raises(DSPluginError, match="changes its own weights"):
+    for change in (lambda weight: weight.div_(2), lambda weight: weight.data[:9].zero_()):
+        hook = model.model.norm.register_forward_hook(lambda norm, _, out, change=change: [change(norm.weight), out][1])
+        with hook, pytest.raises(DSPluginError, match="can't change while the model runs"):
             model.generate(**prompts(3), max_new_tokens=2)
+    assert_next_call_is_right(model, rank)
 
 
 @on_ranks(2)

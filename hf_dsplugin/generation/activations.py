@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.sharding.collectives import joined, with_summed_gradient
 from hf_dsplugin.sharding.dropout import diverge
-from hf_dsplugin.sharding.layers import SlicedLinear, SplitLayer, SummedLinear
+from hf_dsplugin.sharding.layers import SlicedLinear, SummedLinear
 from hf_dsplugin.sharding.shard import Shard, split_heads
 from hf_dsplugin.sharding.sketch import Sketch, rounding, sketch
 from hf_dsplugin.sharding.units import parent_of
@@ -27,8 +28,9 @@ class Activations:
     """What goes into one module, and what comes out. The model's code doesn't say which of it is a slice, but a slice
     is as wide as some weight's or some attention's, and is not the same on every rank."""
 
-    def __init__(self, engine: Engine, path: str) -> None:
-        self._engine, self._group, self._path = engine, engine.group, path
+    def __init__(self, engine: Engine, module: Any) -> None:
+        self._engine, self._group, self._module = engine, engine.group, module
+        self._layer = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module  # under LoRA
 
     def join(self, values: Any, is_output: bool) -> tuple[Any, list[Cut]]:
         """Collective. The values made whole, and how to cut them again."""
@@ -51,12 +53,7 @@ class Activations:
         """For the output of a layer that was run on whole inputs."""
         if isinstance(self._layer, SlicedLinear):
             return [(self._layer.shard, -1)]
-        return [] if isinstance(self._layer, SplitLayer) else input_cuts[:1]
-
-    @cached_property
-    def _layer(self) -> Any:
-        module = self._engine.module().get_submodule(self._path)
-        return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
+        return [] if isinstance(self._layer, SummedLinear) else input_cuts[:1]
 
     def _find_cuts(self, leaves: list[Any], is_output: bool) -> list[Cut]:
         if isinstance(self._layer, SlicedLinear | SummedLinear):
@@ -77,7 +74,9 @@ class Activations:
         fitting = [(s, d) for s, d in self._candidates(leaf.ndim) if s.widths == tuple(shape[d] for shape in shapes)]
         first = Sketch(*sketches[0])
         if len(set(map(tuple, shapes))) == 1 and all(first.is_close(Sketch(*s), rounding([leaf])) for s in sketches):
-            fitting = [cut for cut in fitting if cut[1] == -1 and not first.norm]  # whole, unless it is only zeros
+            # Then it is whole, unless it is only zeros, or a lone token's attention. A mask has one head for all.
+            is_trivial = not first.norm or (leaf.ndim == 4 and leaf.shape[3] == 1)
+            fitting = [(s, dim) for s, dim in fitting if is_trivial and (dim == -1 or leaf.shape[dim] > 1)]
         if len({dim for _, dim in fitting}) > 1:
             fitting = [cut for cut in fitting if cut[1] == self._head_dim(shapes[0], strides[0])]
         elif fitting and not self._layer._modules:
@@ -99,21 +98,26 @@ class Activations:
     @cached_property
     def _shards(self) -> tuple[list[Shard], list[Shard]]:
         """Of features and of heads, in the nearest unit."""
-        plan, group, path = self._engine.plan, self._group, self._path
-        split = {name: tensor.shard for name, tensor in plan.tensors.items() if tensor.shard.is_split}
-        while path and not any(name.startswith(f"{path}.") for name in split):
+        engine, plan, group = self._engine, self._engine.plan, self._group
+        path = _path_at_load(engine, self._module)
+        heads, name = [], path.rpartition(".")[2]
+        split = {key: tensor.shard for key, tensor in plan.tensors.items() if tensor.shard.is_split}
+        while path and not any(key.startswith(f"{path}.") for key in split):
             path = parent_of(path)
         inside = f"{path}.".lstrip(".")
-        shards = [
-            Shard((s.shape[s.dim],), 0, s.sections, s.rank) for name, s in split.items() if name.startswith(inside)
-        ]
-        heads, name = [], self._path.rpartition(".")[2]
+        shards = [Shard((s.shape[s.dim],), 0, s.sections, s.rank) for key, s in split.items() if key.startswith(inside)]
         for attention in (each for each in plan.attention if f"{each.path}.".startswith(inside)):
             spans = split_heads(attention.heads, attention.kv_heads, group.size)
             pairs = zip((attention.heads, attention.kv_heads), spans, strict=True)
             by_role = [Shard((count,), 0, (own,), group.rank) for count, own in pairs]
             heads += by_role[1:] if name.startswith(("k", "v")) else by_role[:1] if name.startswith("q") else by_role
         return sorted(dict.fromkeys(shards), key=lambda shard: len(shard.sections)), list(dict.fromkeys(heads))
+
+
+def _path_at_load(engine: Engine, module: nn.Module) -> str:
+    """The plan goes by it. A module that has been added since has only its path of now."""
+    modules = chain(engine.modules.items(), engine.module().named_modules())
+    return next((path for path, candidate in modules if candidate is module), "")
 
 
 def whole_gradients(group: Group, leaves: list[Any], first_node: int) -> list[Any]:

@@ -23,15 +23,15 @@ _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "kernels", "hf_dspl
 _LOCAL = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version", "architectures", "dtype", "auto_map"}
 
 
-def constants(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, Any]:
+def constants(modules: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     """By a name that the user would know."""
     found: dict[str, Any] = {}
-    kinds: dict[type, None] = {}
+    kinds: dict[Any, None] = {}
     configs: dict[int, tuple[str, PreTrainedConfig]] = {}
     for path, module in modules:
         own, prefix = vars(module), f"{path}.".lstrip(".")
         kinds[type(module)], found[f"the class of {path or 'the model'}"] = None, type(module).__name__
-        for name in own.keys() & _attributes_read(type(module)):
+        for name in own.keys() & _attributes_read(module.__class__):
             if type(value := own[name]) in _SCALARS and name not in own.get("ds_whole", ()):
                 found[prefix + name] = value
             elif isinstance(value, FunctionType | MethodType | partial) and name != "forward":

@@ -17,6 +17,7 @@ from hf_dsplugin.generation.remembered import Remembered
 from hf_dsplugin.generation.requests import Request
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.settings import Settings
+from hf_dsplugin.sharding.layers import called_as_whole
 from hf_dsplugin.sharding.plan import Plan
 from hf_dsplugin.sharding.workspace import Workload, working_bytes
 from hf_dsplugin.zero3.pager import Pager
@@ -85,6 +86,7 @@ class Engine:
         with (
             torch.autocast(self.group.device.type, dtype, enabled=dtype is not None),
             self._remembered.of(turn.members),
+            called_as_whole(module),
         ):
             if request.defaults is None:
                 # The caller has been through any wrapper on the instance, and Accelerate's can't be entered twice.

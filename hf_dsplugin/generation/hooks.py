@@ -88,7 +88,7 @@ class _Site:
         self, engine: Engine, path: str, module: Any, owners: Sequence[int], serve: Callable[[list[Any]], object]
     ) -> None:
         self._group, self._path, self._module, self._owners, self._serve = engine.group, path, module, owners, serve
-        self._activations, self._is_owner = Activations(engine, path), engine.group.rank in owners
+        self._activations, self._is_owner = Activations(engine, module), engine.group.rank in owners
 
     def call(self, as_group: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A hook or another thread may call the module by itself."""
@@ -108,7 +108,8 @@ class _Site:
             with entering(group, Scope.SHARED):
                 args, kwargs = self._agree(visit, (args, kwargs))
                 if _is_wrapped(module):
-                    output = _call_as_whole(module, forward, args, kwargs)
+                    with called_as_whole(module):
+                        output = forward(*args, **kwargs)
                     output_cuts = activations.cuts_of_whole(input_cuts)
                 else:
                     args, kwargs = activations.cut((args, kwargs), input_cuts)
@@ -157,14 +158,6 @@ class _Site:
                 raise DisagreementError(f"A hook on {self._path} changes the number of values, so all ranks need it.")
             leaves = leaves if self._is_owner else [theirs.get(index, leaf) for index, leaf in enumerate(leaves)]
         return tree_unflatten(whole_gradients(group, leaves, visit.first_node), structure)
-
-
-def _call_as_whole(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    token = called_as_whole.set(module)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        called_as_whole.reset(token)
 
 
 class _Visit:

@@ -19,6 +19,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation import turns
+from hf_dsplugin.generation.activations import Activations
 from hf_dsplugin.generation.decoding import decode
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.fingerprint import fingerprint
@@ -127,6 +128,8 @@ class Service:
             if mode.has_dropout:
                 stack.enter_context(dropout.aligned(group.device, int(torch.randint(1 << 62, (), device="cpu"))))
             result = engine.run(request, turns.Turn(group, members, has_own_processors))
+            if "ds_whole" in vars(module := engine.module(request.path)):  # attention, called by itself
+                result = Activations(engine, module).join(result, is_output=True)[0]
         if group.rank in members:  # only now, as a hook may have made a call of its own
             self._own.forward = Forward(group.channel.number, len(members) == group.size, mode)
         return result

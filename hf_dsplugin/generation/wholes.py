@@ -54,8 +54,10 @@ class Wholes:
         whole = torch.empty(shard.shape, dtype=store.dtype, device="cpu" if keeps else "meta")
         own = store.read_slice()
         across = next((dim for dim in reversed(range(own.ndim)) if dim != shard.dim), None)
-        count = math.ceil(whole.nbytes / _PIECE_BYTES) if shard.is_split and across is not None else 1
-        pieces = zip(whole.chunk(count, across), own.chunk(count, across), strict=True) if count > 1 else [(whole, own)]
+        pieces: Iterable[tuple[Tensor, Tensor]] = [(whole, own)]
+        if shard.is_split and across is not None:
+            count = math.ceil(whole.nbytes / _PIECE_BYTES)
+            pieces = zip(whole.chunk(count, across), own.chunk(count, across), strict=True)
         for target, piece in pieces:
             target.copy_(joined(group, piece, shard, shard.dim) if shard.is_split else piece)
             group.settle()

@@ -1,11 +1,11 @@
-"""Every way into a split or paged model's collectives: each becomes a request of the group, or is refused by name."""
+"""Every way into a split or paged model's collectives: each becomes a request of the group."""
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedModel
 
@@ -13,7 +13,7 @@ from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.requests import Request, autocast_dtype
 from hf_dsplugin.generation.service import service_of
-from hf_dsplugin.sharding.layers import InnerLayer, SplitLayer
+from hf_dsplugin.sharding.layers import SplitLayer
 from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.scope import Scope, current_scope
 from hf_dsplugin.training.backward import differentiably
@@ -29,10 +29,11 @@ def is_shared_call(engine: Engine) -> bool:
     return scope is Scope.SHARED
 
 
-def guard(model: nn.Module, engine: Engine) -> None:
+def guard(engine: Engine) -> None:
     """Also for the modules that the model has been given since."""
-    for path, module in model.named_modules():
-        if isinstance(module, PreTrainedModel | SplitLayer) and "ds_path" not in vars(module):
+    for path, module in list(engine.modules.items()):
+        needs_group = isinstance(module, PreTrainedModel | SplitLayer) or "ds_whole" in vars(module)
+        if needs_group and "ds_path" not in vars(module):
             mix_in(module, _entry_point(type(module)))  # type: ignore[arg-type]
             module.ds_engine, module.ds_path = engine, path  # type: ignore[assignment]
 
@@ -50,8 +51,6 @@ def _entry_point(base: Any) -> type:
                 return _run_even_if_empty(run, args, kwargs)
         if is_shared_call(engine):
             return base.forward(self, *args, **kwargs)
-        if isinstance(self, InnerLayer):
-            raise UnsupportedError(f"{self.ds_path} holds a slice, so it can't be called outside the model's forward.")
         run = partial(differentiably, engine, self, partial(_submit, self))
         return _run_even_if_empty(run, args, kwargs) if isinstance(self, PreTrainedModel) else run(*args, **kwargs)
 

@@ -253,7 +253,7 @@ class Load:
         attach(model, engine)
         if group.size > 1 or self._pager:
             mark_partial(model, engine)
-            entry_points.guard(model, engine)
+            entry_points.guard(engine)
         mix_in(model, Copyable)
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and hasattr(part, "ds_engine"):

@@ -33,6 +33,7 @@ from hf_dsplugin.sharding.collectives import summed
 from hf_dsplugin.sharding.dropout import diverge, realign
 from hf_dsplugin.sharding.layers import GatheredLinear, SlicedLinear, SplitEmbedding, SummedLinear
 from hf_dsplugin.sharding.mixins import mix_in
+from hf_dsplugin.sharding.scope import Scope, current_scope
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.sharding.tensor.sharded import full_tensor
 from hf_dsplugin.training.placement import engines_in, sharded_engines
@@ -107,11 +108,15 @@ class _Factor(nn.Module):
 
 class _ByInputs(_Factor):
     def forward(self, x: Tensor) -> Tensor:
+        if current_scope(self.group) is not Scope.SHARED:  # the layer is called by itself
+            return super().forward(x)
         return summed(self.group, F.linear(x, self.shard.cut(self.weight, 1)))
 
 
 class _ByOutputs(_Factor):
     def forward(self, x: Tensor) -> Tensor:
+        if current_scope(self.group) is not Scope.SHARED:
+            return super().forward(x)
         diverge(self.group.rank)
         return F.linear(x, self.shard.cut(self.weight, 0))
 
@@ -148,8 +153,7 @@ class _Copying:
         """`modules_to_save` trains a copy of a module, which is whole like the rest of the adapter."""
         original = self.original_module
         is_inner = "ds_shards" in vars(original) and not isinstance(original, GatheredLinear | SplitEmbedding)
-        has_heads = any("ds_whole" in vars(module) for module in original.modules())
-        if is_inner or has_heads or any(isinstance(module, _QUANTIZED) for module in original.modules()):
+        if is_inner or any(isinstance(m, _QUANTIZED) or "ds_whole" in vars(m) for m in original.modules()):
             raise UnsupportedError(
                 f"modules_to_save can't copy this {type(original).__name__}, which is quantized or computes a slice. "
                 "Name it in target_modules."

@@ -92,7 +92,7 @@ def _shard_again(engine: Engine, names: dict[str, str]) -> None:
     if engine.pager:
         repage(root, plan, engine.pager, group)
     shard_tensors(root, replace(plan, tensors=changed), group, engine.timeout)
-    guard(root, engine)
+    guard(engine)
     engine.follow(plan)
 
 

@@ -35,19 +35,19 @@ def split_layer(module: Any, path: str, plan: Plan, group: Group) -> None:
         shards["bias"] = Shard((weight.shard.shape[weight.shard.dim],), 0, weight.shard.sections, weight.shard.rank)
     is_new = "ds_shards" not in vars(module)  # otherwise it has been resized
     if shards or is_linear or is_table:
-        module.ds_shards = shards
+        module.ds_shards, module.ds_group = shards, group
     if is_new:
         _mix(module, path, plan, bool(is_linear))
-    if isinstance(module, layers.SplitLayer | layers.SlicedLinear):
+    if isinstance(module, layers.SplitLayer):
         vars(module).update(group=group, shard=weight and plan.spanning_norms.get(path, weight.shard))
 
 
 def _mix(module: Any, path: str, plan: Plan, is_linear: bool) -> None:
     role, weight, shards = plan.roles.get(path), plan.tensors.get(f"{path}.weight"), vars(module).get("ds_shards")
     if shards and weight and weight.format:
-        mix_in(module, on_slices(type(module), "affine"))
+        mix_in(module, on_slices(module.__class__, "affine"))
     elif shards and not (is_linear or role is Role.EMBEDDING):
-        mix_in(module, on_slices(type(module), "forward"))
+        mix_in(module, on_slices(module.__class__, "forward"))
 
     if path in plan.spanning_norms:
         mix_in(module, layers.SpanningNorm)

@@ -16,12 +16,12 @@ from hf_dsplugin.errors import RequestError
 from hf_dsplugin.sharding.collectives import joined, summed
 from hf_dsplugin.sharding.dropout import diverge
 from hf_dsplugin.sharding.mixins import unmixed as unmixed
+from hf_dsplugin.sharding.scope import Scope, current_scope
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.sharding.tensor.sharded import own_slice
 
 _computing: ContextVar[nn.Module | None] = ContextVar("computing", default=None)
-# A linear layer whose forward the user has wrapped: their code gives it, and gets from it, whole activations.
-called_as_whole: ContextVar[nn.Module | None] = ContextVar("called_as_whole", default=None)
+_as_whole: ContextVar[nn.Module | None] = ContextVar("as_whole", default=None)
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,13 +40,22 @@ def sliced(module: Any, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def computing(module: nn.Module) -> Iterator[None]:
-    """In this thread, and apart from the modules that it calls, an `OnSlices` module's tensors are its slices."""
-    token = _computing.set(module)
+def _naming(variable: ContextVar[nn.Module | None], module: nn.Module) -> Iterator[None]:
+    token = variable.set(module)
     try:
         yield
     finally:
-        _computing.reset(token)
+        variable.reset(token)
+
+
+def computing(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """In this thread, and apart from the modules that it calls, an `on_slices` module's tensors are its slices."""
+    return _naming(_computing, module)
+
+
+def called_as_whole(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For a layer that the user's code calls: it takes and gives whole activations, where it would slices."""
+    return _naming(_as_whole, module)
 
 
 @cache
@@ -55,14 +64,14 @@ def on_slices(base: Any, method: str) -> type:
 
     @wraps(getattr(base, method))
     def compute(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with computing(self):
+        is_by_itself = method == "forward" and current_scope(self.ds_group) is not Scope.SHARED  # so with whole inputs
+        with contextlib.nullcontext() if is_by_itself else computing(self):
             return getattr(base, method)(self, *args, **kwargs)
 
     def __getattr__(self: Any, name: str) -> Any:
         found = base.__getattr__(self, name)
-        if _computing.get() is self and found is not None and (shard := self.ds_shards.get(name)):
-            return own_slice(found, shard)
-        return found
+        shard = vars(self)["ds_shards"].get(name) if found is not None and _computing.get() is self else None
+        return own_slice(found, shard) if shard else found
 
     return type("OnSlices", (), {method: compute, "__getattr__": __getattr__})
 
@@ -98,20 +107,8 @@ def embed_share(ids: Tensor, weight: Tensor, first_id: int, padding_id: int | No
     return F.embedding(held, weight, padding).masked_fill((held != local)[..., None], 0)
 
 
-class SlicedLinear(nn.Module):
-    """Column-parallel: its result is this rank's slice, so it needs no collective."""
-
-    group: Group
-    shard: Shard  # of the weight
-
-    def forward(self, input: Tensor) -> Tensor:
-        diverge(self.group.rank)
-        own = affine(self, input, sliced(self, "bias"))
-        return joined(self.group, own, self.shard, -1) if called_as_whole.get() is self else own
-
-
 class SplitLayer(nn.Module):
-    """A layer whose forward has a collective."""
+    """A layer that needs its group."""
 
     group: Group
     shard: Shard  # of the weight
@@ -119,13 +116,20 @@ class SplitLayer(nn.Module):
     bias: Tensor | None
 
 
-class InnerLayer(SplitLayer):
-    """It means nothing by itself: its input or its weights are slices of a larger unit's."""
+class SlicedLinear(SplitLayer):
+    """Column-parallel: its result is this rank's slice, so in the model's forward it needs no collective."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        diverge(self.group.rank)
+        own = affine(self, input, sliced(self, "bias"))
+        return joined(self.group, own, self.shard, -1) if _as_whole.get() is self else own
 
 
-class SummedLinear(InnerLayer):
-    def forward(self, x: Tensor) -> Tensor:
-        own = self.shard.cut(x, -1) if called_as_whole.get() is self else x
+class SummedLinear(SplitLayer):
+    """Row-parallel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        own = self.shard.cut(input, -1) if _as_whole.get() is self else input
         total = summed(self.group, affine(self, own, None))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
@@ -135,16 +139,18 @@ class GatheredLinear(SplitLayer):
         return joined(self.group, affine(self, input, sliced(self, "bias")), self.shard, -1)
 
 
-class SpanningNorm(InnerLayer):
+class SpanningNorm(SplitLayer):
     """Its statistics are of all the ranks' features. `shard` is its input's."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if _as_whole.get() is self:
+            return super().forward(x)
         whole = super().forward(joined(self.group, x, self.shard, -1))
         diverge(self.group.rank)
         return self.shard.cut(whole, -1).contiguous()
 
 
-class SummedExperts(InnerLayer):
+class SummedExperts(SplitLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         diverge(self.group.rank)
         if self.group.rank and (bias := self._parameters.get("down_proj_bias")) is not None:

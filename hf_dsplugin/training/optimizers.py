@@ -34,11 +34,11 @@ def check(optimizer: optim.Optimizer) -> None:
     packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
     for weight in parameters_of(optimizer):
         if isinstance(weight, ShardedTensor) and weight.requires_grad:
-            if packages.intersection(_TAKE_ADDRESSES):
+            if package := next((name for name in _TAKE_ADDRESSES if name in packages), None):
                 raise UnsupportedError(
-                    f"{type(optimizer).__name__} is not supported on weights that are sharded by tp_size, zero_stage=3 "
-                    "or offload, as its kernels need a whole tensor's memory. Use one that is written in PyTorch, or "
-                    "train LoRA adapters, which take any optimizer."
+                    f"{type(optimizer).__name__} of {package} is not supported on weights that are sharded by tp_size, "
+                    "zero_stage=3 or offload, as its kernels need a whole tensor's memory. Use an optimizer that is "
+                    "written in PyTorch, or train LoRA adapters, which take any."
                 )
             _local(weight)
 

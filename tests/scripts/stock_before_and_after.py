@@ -32,7 +32,7 @@ def use(**plugin):
         "gathered": accelerator.gather(torch.tensor([1], device=accelerator.device)).tolist(),
         "loader": type(accelerator.prepare(torch.utils.data.DataLoader(data))).__name__,
         "text": pipe("Hello", do_sample=False, max_new_tokens=3),
-        "weights": sum(weight.numel() for weight in pipe.model.parameters()),
+        "weights": pipe.model.get_memory_footprint(),
     }
 
 

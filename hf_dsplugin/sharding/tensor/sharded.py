@@ -215,7 +215,7 @@ class ShardedTensor(ShardedView):
         return self.untyped_storage().data_ptr() + int(self.storage_offset()) * self.itemsize
 
 
-def _allow_foreach(kind: type) -> None:
+def _allow_foreach(kind: Any) -> None:
     """Clipping then takes the norms of all gradients in one call."""
     for known in (optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types):
         if kind not in known:

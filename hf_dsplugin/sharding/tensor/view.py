@@ -13,16 +13,16 @@ class ShardedView(Tensor):
     store: ShardedStorage
     is_entire: bool  # it has the storage's own shape, order and dtype
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl  # so that `shape` and the like cost no more
 
     @classmethod
     def over(cls, store: ShardedStorage, like: Tensor | None = None) -> Self:
         """With the strides of `like`; by default, the entire tensor."""
         shape = store.placement.shard.shape
-        geometry = (shape,) if like is None else (like.shape, like.stride(), like.storage_offset())
+        geometry: Any = (shape,) if like is None else (like.shape, like.stride(), like.storage_offset())
         dtype = store.dtype if like is None else like.dtype
         with torch.inference_mode(False):
-            view: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=store.device)
+            view: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=store.device)  # type: ignore[misc]
         view.store = store
         view.is_entire = like is None or (like.shape == shape and like.is_contiguous() and dtype == store.dtype)
         return view
