@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from hf_dsplugin.distributed.channel import name_ranks
@@ -19,6 +20,7 @@ from hf_dsplugin.sharding.tensor import history
 from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
 
 _TOLERANCE = 1e-5  # the ranks' copies of a whole tensor take the same steps, so little rounding comes between them
+_LARGE = 1 << 20
 
 
 class Adapter:
@@ -52,7 +54,7 @@ def vet(engine: Engine, serve: Callable[[list[Any]], object]) -> Mode:
         [path for path, module in modules if has_dropout(module)],
         zlib.crc32(repr(adapters).encode()),
         zlib.crc32(repr(sorted(facts.items())).encode()),
-        sketch(wholes.values()),
+        sketch(map(_abridged, wholes.values())),
         history.unconfirmed(group, ledger),
         hooked_paths(modules),
     )
@@ -85,9 +87,17 @@ def _tensors(modules: Sequence[tuple[str, nn.Module]]) -> tuple[dict[str, Tensor
     return wholes, ledger
 
 
+def _abridged(tensor: Tensor) -> Tensor:
+    """A vision tower, or a whole vocabulary, is read once and not copied: the sums of its rows stand for it."""
+    if tensor.numel() < _LARGE or tensor.ndim < 2:
+        return tensor
+    pieces = tensor.detach().chunk(-(-tensor.numel() // (64 * _LARGE)))  # a CPU converts each before it sums
+    return torch.cat([piece.flatten(1).sum(1, dtype=torch.float32) for piece in pieces])
+
+
 def _name_the_tensor(group: Group, wholes: dict[str, Tensor]) -> None:
     for name, tensor in wholes.items():
-        if odd := ranks_that_differ(group, sketch([tensor]), _TOLERANCE):
+        if odd := ranks_that_differ(group, sketch([_abridged(tensor)]), _TOLERANCE):
             raise DisagreementError(
                 f"{name} has other values on {name_ranks(odd)} than on rank {group.channel.ranks[0]}. The ranks of a "
                 "TP group compute together, so make each change on all of them, and seed them alike."

@@ -26,8 +26,8 @@ def has_dropout(module: nn.Module) -> bool:
     """Whether a forward of this module alone may draw. Many keep a rate and call `F.dropout`."""
     if not module.training:
         return False
-    settings = vars(module) | getattr(vars(module).get("config"), "__dict__", {})
-    rates = [key for key, value in settings.items() if type(value) is float and value > 0]
+    settings = [*vars(module).items(), *getattr(vars(module).get("config"), "__dict__", {}).items()]
+    rates = [key for key, value in settings if type(value) is float and value > 0]
     return any(key == "p" or "drop" in key or "jitter" in key for key in rates)
 
 

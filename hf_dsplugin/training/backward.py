@@ -204,7 +204,8 @@ def _hooks_of(leaf: Tensor) -> list[tuple[dict[int, Any], int]]:
 def _set_apart(leaves: Sequence[Tensor]) -> Iterator[None]:
     """Inside, `.grad` collects the new gradient alone, unseen by hooks. They see it whole, when autograd adds it."""
     before = [leaf.grad for leaf in leaves]
-    hooks = [(table, key, table.pop(key)) for leaf in leaves for table, key in _hooks_of(leaf)]
+    slices = [leaf.store.memory for leaf in leaves if isinstance(leaf, ShardedTensor) and not leaf.store.pages]
+    hooks = [(table, key, table.pop(key)) for leaf in (*leaves, *slices) for table, key in _hooks_of(leaf)]
     try:
         for leaf in leaves:
             leaf.grad = None

@@ -96,7 +96,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _unscale(*args)
     if call.packet in (aten._foreach_norm, aten.linalg_vector_norm) and (norms := _norms(call)) is not None:
         return norms if call.packet is aten._foreach_norm else norms[0]
-    if name.startswith("_foreach_") and not name.startswith(_LIST_REDUCTIONS):
+    if name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")) and not name.startswith(_LIST_REDUCTIONS):
         return _for_each(call)
     if name.startswith("_foreach_"):
         return [_on_whole(item)[0] for item in _items(call)]

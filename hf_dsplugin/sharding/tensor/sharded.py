@@ -94,7 +94,7 @@ class ShardedTensor(ShardedView):
         local = store.pages.gradient if store.pages else store.memory.grad
         if local is None:
             self._gradient = None
-        elif self._gradient is None or self._gradient.store.memory is not local:
+        elif (known := self._gradient) is None or known.store.memory is not local or known.dtype != local.dtype:
             self._gradient = ShardedTensor.over(store.like(local, f"the gradient of {store.name}"))
         return self._gradient
 
