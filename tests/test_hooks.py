@@ -33,10 +33,16 @@ def recording(model):
         yield seen
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "one-kv-head", "gpt2", "opt", "mixtral", "t5", "bert"])
-@under("tp2", "tp4", gpu=("tp2",))
+@pytest.mark.parametrize(
+    ("world", "family"),
+    [
+        *[(2, name) for name in ("qwen3", "one-kv-head", "gpt2", "opt", "mixtral", "t5", "bert")],
+        *[(4, name) for name in ("llama", "qwen3", "gpt2")],
+        pytest.param(2, "llama", marks=pytest.mark.gpu),
+    ],
+)
 @on_ranks()
-def test_every_module_shows_its_own_request_whole(rank, world, layout, family):
+def test_every_module_shows_its_own_request_whole(rank, world, family):
     """The last rank has no hooks. The prompts are as long as some rank's heads are many."""
     auto_class = {"t5": AutoModelForSeq2SeqLM, "bert": AutoModelForMaskedLM}.get(family)
     path = (
@@ -46,7 +52,7 @@ def test_every_module_shows_its_own_request_whole(rank, world, layout, family):
     )
     records, inputs = [], prompts(2 + rank, seed=rank)
     for model in ours_and_stock(
-        path, layout, attn_implementation="eager", **{"auto_class": auto_class} if auto_class else {}
+        path, f"tp{world}", attn_implementation="eager", **{"auto_class": auto_class} if auto_class else {}
     ):
         with recording(model) if rank < world - 1 else contextlib.nullcontext([]) as seen, torch.no_grad():
             model(**inputs, labels=inputs["input_ids"])

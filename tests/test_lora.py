@@ -116,7 +116,7 @@ def test_backward_fetches_quantized_weights_again(rank, method):
         loss = model(**batch(2)).loss
         assert loss.requires_grad and not any_alive()
     trainer_for(model, plugin, shared_folder()).accelerator.prepare(model)
-    assert_gradients_follow(model, oracle, plugin, settle=True)
+    assert_gradients_follow(model, oracle, plugin)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_what_else_an_adapter_can_hold(rank, world, tp_size, stage, family, opti
     plugin, folder, options = plugin_for(tp_size, stage), shared_folder(), options | {"init_lora_weights": False}
     model, oracle = (with_lora(loaded(family, each), **options).eval() for each in (plugin, False))
     trainer_for(model, plugin, folder).accelerator.prepare(model)
-    assert_gradients_follow(model, oracle, plugin, settle=True)
+    assert_gradients_follow(model, oracle, plugin)
     with torch.no_grad():
         for weight in (weight for weight in oracle.parameters() if weight.requires_grad):
             weight.mul_(1.1)
@@ -173,7 +173,7 @@ def test_learned_prompts(rank, world, tp_size, stage, kind):
         torch.manual_seed(0)
         models.append(get_peft_model(base, kind(task_type="CAUSAL_LM", num_virtual_tokens=3)))
     trainer_for(models[0], plugin, shared_folder()).accelerator.prepare(models[0])
-    assert_gradients_follow(*models, plugin, settle=True)
+    assert_gradients_follow(*models, plugin)
 
 
 @on_ranks(2)

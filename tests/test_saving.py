@@ -56,7 +56,7 @@ def reloaded(folder, **kwargs):
 @on_ranks(4)
 def test_any_layout_writes_the_tensors_that_stock_wrote(rank, layout, family, tmp_path):
     model = load_as(checkpoint(family), LAYOUTS[layout])
-    with patch.object(Wholes, "_PIECE_BYTES", 1001):
+    with patch("hf_dsplugin.generation.wholes._PIECE_BYTES", 1001):
         model.save_pretrained(tmp_path / "one")
     model.save_pretrained(str(tmp_path / "many"), max_shard_size="100KB", variant="v")
     assert {path.name for path in (tmp_path / "one").iterdir()} == {
