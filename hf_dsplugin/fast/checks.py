@@ -57,7 +57,7 @@ def why_not_stock(model: nn.Module, may_train: bool = False) -> str | None:
 def why_not_at_length(model: Any, length: int) -> str | None:
     """What makes a token's result depend on how the call is run, once a row is this long."""
     for module in modules_of(model):
-        if kinds := vars(module).get("rope_type"):
+        if kinds := module.__dict__.get("rope_type"):
             for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
                 is_short = kind is kinds and length <= _original_length(module.config)
                 if "dynamic" in kind or (kind == "longrope" and not is_short):
@@ -98,7 +98,7 @@ def constants_of(model: nn.Module) -> int:
 
 
 def _configs(modules: Sequence[nn.Module]) -> list[Any]:
-    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    configs = {id(config): config for module in modules if (config := module.__dict__.get("config")) is not None}
     return [config for config in configs.values() if hasattr(config, "__dict__")]
 
 
@@ -120,11 +120,11 @@ def _change_to(module: nn.Module, reach: Reach, may_train: bool) -> str | None:
 def _override_on(module: nn.Module, reach: Reach) -> str | None:
     if reach.patched:
         return f"runs `{reach.patched}`, which is patched or not from the libraries"
-    own = vars(module)
+    own = module.__dict__
     if "_kernel_funcs" in own and any(map(has_own_forward, own["_kernel_funcs"].values())):
         return "runs a Hub kernel"
     for name in reach.attributes:
-        if not callable(value := own.get(name)):
+        if name not in own or not callable(value := own[name]):
             continue
         if name in reach.methods:  # undoing a patch often leaves the class's own method on the instance
             is_stock = getattr(value, "__self__", None) is module and value.__func__ is getattr(type(module), name)

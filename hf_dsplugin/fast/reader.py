@@ -6,6 +6,7 @@ That the forward itself is unchanged is for `checks.why_not_stock` to say.
 """
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -16,8 +17,6 @@ from transformers.activations import GELUTanh, NewGELUActivation, SiLUActivation
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.fast.weights import Layer, Linear, Norm, Projection, Rope, Weights, own_tensor
-from hf_dsplugin.quantization.four_bit import FourBitLinear
-from hf_dsplugin.quantization.int8 import Int8Linear
 from hf_dsplugin.sharding.architectures import family_of
 from hf_dsplugin.sharding.layers import unmixed
 from hf_dsplugin.sharding.plan import Plan
@@ -25,6 +24,7 @@ from hf_dsplugin.sharding.traits import FUSED, is_causal
 
 _EXACT_ATTENTION = ("sdpa", "eager", "flash_attention_2", "flash_attention_3", "flex_attention")
 _GATES = {SiLUActivation: "silu", nn.SiLU: "silu", GELUTanh: "gelu", NewGELUActivation: "gelu"}
+_PLAIN = (nn.Parameter, Tensor)
 _NOT_FETCHED = torch.empty(0, device="meta")
 
 
@@ -33,6 +33,7 @@ class NotFusable(Exception):
 
 
 class Expected(NamedTuple):
+    name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None: the model's, which a cast may have changed
 
@@ -40,7 +41,7 @@ class Expected(NamedTuple):
 class Layout(NamedTuple):
     """What the plan gives this rank, in a form that is quick to check a model against."""
 
-    tensors: dict[str, dict[str, Expected]]  # that stand for a module's weight, by its path and their attribute
+    tensors: dict[str, list[Expected]]  # by a module's path, those that stand for its weight; `weight` itself is last
     outputs: dict[str, int]  # of each module
     heads: int
     kv_heads: int
@@ -52,10 +53,10 @@ class Layout(NamedTuple):
             name.removesuffix(".weight"): each for name, each in plan.tensors.items() if name.endswith(".weight")
         }
         tensors = {
-            path: {
-                name: Expected(part.shard.local_shape, part.dtype if each.format else None)
-                for name, part in each.parts.items()
-            }
+            path: [
+                Expected(name, part.shard.local_shape, part.dtype if each.format else None)
+                for name, part in sorted(each.parts.items(), key=lambda item: item[0] == "weight")
+            ]
             for path, each in weights.items()
         }
         outputs = {path: each.shard.local_shape[0] for path, each in weights.items()}
@@ -63,9 +64,13 @@ class Layout(NamedTuple):
         return cls(tensors, outputs, heads, kv_heads, plan.attention[-1].width)
 
 
-class _Node(NamedTuple):
-    module: Any
-    path: str
+class _Node:
+    """A module, with its name in the plan."""
+
+    __slots__ = ("module", "path")
+
+    def __init__(self, module: Any, path: str) -> None:
+        self.module, self.path = module, path
 
 
 class Reader:
@@ -76,6 +81,7 @@ class Reader:
         self._expected, self._outputs, self._heads, self._kv_heads, self._width = layout
         self._rank, self._device, self._dtype = group.rank, group.device, model.dtype
         self._traits, self._home = FUSED[family_of(type(model))], type(model).__module__
+        self._known: set[tuple[type, type | str]] = set()  # classes that have passed for a kind
         self._settings: list[Any] = [self._dtype]
         self._tensors: list[Tensor] = []
         self._linears: list[weakref.ref[Any]] = []
@@ -136,7 +142,7 @@ class Reader:
         _require(table.module.max_norm is None, table, "has a max_norm")
         scale = self._buffer(table, "embed_scale") if is_scaled else None
         _require(scale is None or scale.ndim == 0 or self._is_paged, table)
-        return self._weights(table)["weight"].data, scale
+        return self._weight(table).data, scale
 
     def _rope(self, rotary: _Node, prefix: str) -> Rope:
         """LongRoPE changes its frequencies for long calls, which don't come here."""
@@ -200,7 +206,7 @@ class Reader:
             _require(is_alike and config._attn_implementation == self._implementation, attention, "has its own config")
 
     def _gate(self, mlp: _Node) -> str:
-        activation = self._any_child(mlp, "activation_fn" if self._traits.joins_projections else "act_fn")
+        activation = self._child(mlp, "activation_fn" if self._traits.joins_projections else "act_fn", None)
         gate = _GATES.get(type(activation.module))
         if type(activation.module) is GELUTanh:  # it keeps its function as an attribute
             act = activation.module.act
@@ -214,38 +220,39 @@ class Reader:
     def _norm(self, parent: _Node, name: str) -> Norm:
         norm, offset = self._child(parent, name, "RMSNorm"), self._traits.gain_offset
         eps = norm.module.eps if offset else norm.module.variance_epsilon
-        return Norm(self._weights(norm)["weight"].data, self._number(norm, eps), offset)
+        return Norm(self._weight(norm).data, self._number(norm, eps), offset)
 
     def _projection(self, parent: _Node, *names: str, is_summed: bool = False) -> Projection:
         parts = []
         for name in names:
             linear = self._child(parent, name, nn.Linear)
-            tensors, module = self._weights(linear), linear.module
-            is_quantized = isinstance(module, Int8Linear | FourBitLinear)
-            _require(is_quantized == (len(tensors) > 1), linear, "was replaced by a layer of another format")
-            bias = own_tensor(module, "bias")
-            if bias is not None:
-                bias = self._tensor(linear, "bias", Expected((self._outputs[linear.path],), None))
+            module, weight = linear.module, self._weight(linear)
+            scales = own_tensor(module, "SCB") if weight.dtype is torch.int8 else None
+            if (bias := own_tensor(module, "bias")) is not None:
+                bias = self._tensor(linear, "bias", (self._outputs[linear.path],), self._dtype)
             self._settings.append(bias is None)
             self._linears.append(reference := weakref.ref(module))
             # The ranks' results are summed, and the sum must hold the bias once.
-            bias = None if is_summed and self._rank else bias
-            parts.append(Linear(reference, tensors["weight"], tensors.get("SCB"), bias))
-        return Projection(parts=parts)
+            parts.append(Linear(reference, weight, scales, None if is_summed and self._rank else bias))
+        return Projection(None, None, None, parts)
 
-    def _weights(self, node: _Node) -> dict[str, Tensor]:
-        _require(node.path in self._expected, node, "was added")
-        return {name: self._tensor(node, name, expected) for name, expected in self._expected[node.path].items()}
+    def _weight(self, node: _Node) -> Tensor:
+        """Checks it, along with the other tensors of its format."""
+        if node.path not in self._expected:
+            raise NotFusable(f"{node.path} was added")
+        for name, shape, dtype in self._expected[node.path]:
+            tensor = self._tensor(node, name, shape, dtype or self._dtype)
+        return tensor
 
-    def _tensor(self, node: _Node, name: str, expected: Expected | None) -> Tensor:
+    def _tensor(self, node: _Node, name: str, shape: Sequence[int] | None, dtype: torch.dtype | None) -> Tensor:
         if self._is_paged:
             return _NOT_FETCHED
         tensor = own_tensor(node.module, name)
-        if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        if tensor is None or type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
             raise NotFusable(f"{node.path}.{name} is not a plain tensor")
-        if expected and tensor.shape != expected.shape:
+        if shape and tensor.shape != shape:
             raise NotFusable(f"{node.path}.{name} was resized")
-        if tensor.device != self._device or (expected and tensor.dtype != (expected.dtype or self._dtype)):
+        if tensor.device != self._device or (dtype and tensor.dtype is not dtype):
             raise NotFusable(f"{node.path}.{name} is in {tensor.dtype} on {tensor.device}")
         if not tensor.is_contiguous():
             raise NotFusable(f"{node.path}.{name} is not contiguous")
@@ -254,7 +261,7 @@ class Reader:
 
     def _buffer(self, node: _Node, name: str) -> Tensor:
         """One that the plan does not list, in any dtype."""
-        tensor = self._tensor(node, name, None)
+        tensor = self._tensor(node, name, None, None)
         self._settings += (tensor.shape, tensor.dtype)
         return tensor.data
 
@@ -268,17 +275,16 @@ class Reader:
         _require(value != 0, node, "has a soft cap of zero")
         return None if value is None else self._number(node, value)
 
-    def _child(self, parent: _Node, name: str, kind: type | str) -> _Node:
+    def _child(self, parent: _Node, name: str, kind: type | str | None) -> _Node:
         """`kind` is a class, or the end of the name of one of the family's."""
-        node = self._any_child(parent, name)
-        if not self._is(node.module, kind):
-            found = type(node.module)
-            raise NotFusable(f"{node.path} was replaced by a {found.__module__}.{found.__name__}")
-        return node
-
-    def _any_child(self, parent: _Node, name: str) -> _Node:
-        module = vars(parent.module).get(name, parent.module._modules.get(name))
-        return _Node(module, f"{parent.path}.{name}" if parent.path else name)
+        own = parent.module.__dict__
+        module = own[name] if name in own else own["_modules"].get(name)
+        path = f"{parent.path}.{name}" if parent.path else name
+        if kind and (type(module), kind) not in self._known:
+            if not self._is(module, kind):
+                raise NotFusable(f"{path} was replaced by a {type(module).__module__}.{type(module).__name__}")
+            self._known.add((type(module), kind))
+        return _Node(module, path)
 
     def _is(self, module: Any, kind: type | str) -> bool:
         stock = unmixed(type(module))

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,10 @@ from hf_dsplugin.sharding.packs import fuse
 
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     """This rank's part of a parameter or buffer. The fast path reads a module's tensors in no other way."""
-    for space in (vars(module), module._parameters, module._buffers):  # in the order of `getattr`
-        if name in space:
-            return space[name]
-    return None
+    own = module.__dict__
+    if name in own:  # as for `getattr`, a plain attribute comes first
+        return own[name]
+    return own["_parameters"][name] if name in own["_parameters"] else own["_buffers"].get(name)
 
 
 class Norm(NamedTuple):
@@ -38,8 +38,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
-@dataclass(frozen=True)
-class Projection:
+class Projection(NamedTuple):
     """Linear layers with one input, their outputs side by side: one matrix, or else `parts` that each multiply."""
 
     weight: Tensor | None = None
@@ -78,8 +77,7 @@ def _has_alias(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     attention_norm: Norm
     qkv: Projection
     head_norms: tuple[Norm, Norm] | None  # of each query and key head
@@ -120,5 +118,5 @@ class Weights:
         """The layers and the head, with each projection as one matrix where it can be."""
         tied = {address for address, uses in Counter(map(Tensor.data_ptr, self.tensors)).items() if uses > 1}
         names = ("qkv", "attention_out", "gate_up", "down")
-        layers = [replace(layer, **{n: getattr(layer, n).packed(tied) for n in names}) for layer in self.layers]
+        layers = [layer._replace(**{n: getattr(layer, n).packed(tied) for n in names}) for layer in self.layers]
         return layers, self.head.packed(tied)

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
-from hf_dsplugin.fast.checks import why_not_at_length, why_not_stock, why_overridden, why_patched
+from hf_dsplugin.fast.checks import why_not_at_length, why_overridden, why_patched
 from hf_dsplugin.generation.prepared import KNOWN_CALLABLES
 from hf_dsplugin.sharding.traits import is_causal
 
@@ -137,7 +137,6 @@ def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, An
         return "stock refuses this assisted call"
     if reason := (
         _why_not_our_loop(model, speculates(config, kwargs))
-        or why_not_stock(model, may_train=True)  # the group sees to dropout
         or why_not_at_length(model, longest_length(config, prompt.shape[1]))
     ):
         return reason

@@ -19,6 +19,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from hf_dsplugin.distributed import timeline
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
+from hf_dsplugin.fast.checks import why_not_stock
 from hf_dsplugin.generation.assistants import why_not_assistant
 from hf_dsplugin.generation.decoding import decode
 from hf_dsplugin.generation.engine import Engine
@@ -72,10 +73,12 @@ def _need(engine: Engine, config: GenerationConfig, kwargs: dict[str, Any]) -> i
 
 def _why_not_decoded(model: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> str | None:
     """Why our loop can't take the call. Only the fused decoder checks guesses."""
-    if (reason := why_not_batchable(model, config, kwargs)) or not speculates(config, kwargs):
+    engine, reason = model.ds_engine, why_not_batchable(model, config, kwargs)
+    if engine.group.size > 1:  # requests may be merged. The group sees to dropout, and a lone rank checks as it starts
+        reason = reason or why_not_stock(model, may_train=True)
+    if reason or not speculates(config, kwargs):
         return reason
     assistant = None if config.prompt_lookup_num_tokens else kwargs.get("assistant_model")
-    engine = model.ds_engine
     return engine.fast_path.why_not(model, is_paged=bool(engine.pager)) or (
         assistant and why_not_assistant(assistant, engine)
     )
@@ -142,7 +145,11 @@ class Generation:
     def generate_each(self: Any, **kwargs: Any) -> list[Tensor] | None:
         """For each row of a left-padded batch, on the CPU, what `generate` gives for it alone; None if it can't."""
         kwargs = _by_name(self, (), kwargs)
-        if autocast_dtype(self.device) or why_not_batchable(self, self._ds_config(kwargs), kwargs):
+        if (
+            autocast_dtype(self.device)
+            or why_not_batchable(self, self._ds_config(kwargs), kwargs)
+            or why_not_stock(self)
+        ):
             return None
         return self._ds_submit(kwargs, is_list=True)
 
