@@ -113,6 +113,7 @@ def interfaces(*names, megabits=0):
         ([machine(RTX_4090, RTX_4090)], "note", "without peer-to-peer"),
         ([machine(A40, A40, peer_to_peer=True, card={"iommu": True})], "note", "An IOMMU"),
         ([machine(A40, card={"pcie_lanes": 4})], "note", "GPU 0 uses 4 of its 16 PCIe lanes"),
+        ([machine(("Tesla T4", 75, 16))], "note", "cuBLAS and SDPA"),
         ([machine(A40, card={"exclusive": True})], "note", "one process at a time"),
         ([machine(A40, A40, shared_memory=64 << 20)], "warning", "/dev/shm has 64 MiB free"),
         ([machine(H100, H100, link="NV", settings={"NCCL_P2P_DISABLE": "1"})], "warning", "keeps NVLink unused"),
@@ -262,3 +263,18 @@ def test_a_port_where_no_job_answers(listens):
         place = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": other_program.getsockname()[1]}
         with Job("-m", "hf_dsplugin.cli", "doctor", "--timeout", 1, **place) as job:
             assert job.finish() == 4 and "no job answered there within timeout=1 s" in words(job.out)
+
+
+def test_kernels_that_cannot_run_degrade_the_verdict():
+    reason = f"RuntimeError: Failed to find C compiler in {os.path.expanduser('~')}/bin"
+    with (
+        patch.object(doctor, "survey", return_value=machine(A40, A40)),
+        patch.object(doctor, "_alone", return_value=(doctor._alone(1)[0], 2)),
+        patch.object(doctor, "try_route", return_value=Outcome("NCCL")),
+        patch.object(doctor, "why_no_kernels", return_value=reason) as tried,
+        patch("torch.cuda.get_device_name", return_value=A40[0]),
+    ):
+        status, output = run("doctor", "--json")
+    [finding] = [finding for finding in json.loads(output)["findings"] if finding["topic"] == "kernels"]
+    assert status == 3 and tried.call_count == 1 and "python3-dev" in finding["cure"]
+    assert "NVIDIA A40: RuntimeError: Failed to find C compiler in <path>" in finding["text"]

@@ -108,12 +108,13 @@ def test_new_batch_sizes_and_lengths_compile_nothing(rank, method):
     import triton
 
     model = load(checkpoint("blocks"), 1, dtype=torch.bfloat16, quantization_config=method and config(method))
-    model.generate(**prompts(5), **CALL)
-    compiled = []
+    engine, compiled = model.ds_engine, []
+    assert engine.fast_path._build(engine.fast_path.read(model), prepare=True) is None  # before any collective
+    model(**prompts(15))  # the self-test does so too, and int8 layers have a fallback of their own
     with patch.object(triton.knobs.runtime, "jit_cache_hook", lambda **facts: compiled.append(facts["repr"])):
-        for lengths in ([1], [16], [3, 300], [17] * 7, [2] * 33, [64] * 100, [5000], [1] * 600):
+        for lengths in ([5], [1], [16], [3, 300], [17] * 7, [2] * 33, [64] * 100, [5000], [1] * 600):
             model.generate(**prompts(*lengths), **CALL)
-    assert not compiled
+    assert not compiled, compiled
 
 
 @pytest.mark.gpu

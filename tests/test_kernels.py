@@ -42,6 +42,31 @@ def assert_near(ours, expected, dtype, roundings):
 )
 @on_ranks(1)
 def test_the_decoder_on_triton_kernels(rank, family, method, dtype):
+    assert_decodes_as_stock(family, method, dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "dtype"),
+    [
+        ("qwen2", "int8", torch.float32),
+        *[(family, None, torch.float16) for family in ("llama", "one-kv-head", "capped-gemma2") if ON_GPU],
+    ],
+)
+@on_ranks(1)
+def test_below_sm_80_products_and_prompts_go_to_cublas_and_sdpa(rank, family, method, dtype):
+    from hf_dsplugin.kernels import attention, common, gemv, matmul
+
+    with (
+        patch.object(common, "card_of", return_value=common.Card(75, 64 << 10, 8)),
+        patch.object(gemv, "runs_ptx", return_value=ON_GPU),
+        patch.object(matmul, "_streamed", side_effect=AssertionError),
+        patch.object(attention, "_tile", wraps=attention._tile) as tile,
+    ):
+        assert_decodes_as_stock(family, method, dtype)
+    assert {call.args[2] for call in tile.call_args_list} == {False}, "the kernel is for steps alone"
+
+
+def assert_decodes_as_stock(family, method, dtype):
     from hf_dsplugin.fast.triton_ops import TritonOps
 
     model, oracle = both(family, 1, dtype)

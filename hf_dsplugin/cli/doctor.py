@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -19,6 +19,7 @@ from hf_dsplugin.distributed.routes import SHARED_MEMORY, sharing_a_gpu
 from hf_dsplugin.distributed.trial import Outcome, Party, Seat, try_route
 from hf_dsplugin.distributed.world import World, uses_gpus
 from hf_dsplugin.errors import DisagreementError, RankError, SettingError
+from hf_dsplugin.kernels.fallback import why_no_kernels
 from hf_dsplugin.machine.builds import support
 from hf_dsplugin.machine.findings import Finding, examine
 from hf_dsplugin.machine.gpus import LINK_NAMES
@@ -41,7 +42,9 @@ def doctor(
     """Check this machine, or under a launcher all the nodes. Exits with 0 if healthy, 3 if degraded, 4 if broken."""
     node = survey()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        report = _examine([node], *_alone(ranks))
+        party, gpus = _alone(ranks)
+        cards = {gpu["architecture"]: index for index, gpu in enumerate(node["gpus"][:gpus])}  # one of each kind
+        report = _examine([node], party, gpus, lambda: [_try_kernels(torch.device("cuda", i)) for i in cards.values()])
     elif ranks:
         raise SettingError("--ranks is for doctor alone. Under a launcher, every rank of the job takes part.")
     else:
@@ -52,7 +55,9 @@ def doctor(
                 nodes = [surveys[world.nodes.index(name)] for name in dict.fromkeys(world.nodes)]
                 try:
                     world.channel.agree({"the device": world.device.type})
-                    report = _examine(nodes, world.party(), world.gpus)
+                    report = _examine(
+                        nodes, world.party(), world.gpus, lambda: world.channel.share(_try_kernels(world.device))
+                    )
                 except DisagreementError as error:
                     report = _report(nodes, world.size, [Finding("error", "ranks", str(error), "Give each a GPU.")])
                 if world.rank == 0:  # inside the call: once a rank has exited with 3 or 4, the launcher kills the rest
@@ -78,7 +83,15 @@ def _alone(ranks: int | None) -> tuple[Party, int]:
     return Party(seats, ranks), min(gpus, ranks)
 
 
-def _examine(nodes: Sequence[Node], party: Party, gpus: int) -> dict[str, Any]:
+def _try_kernels(device: torch.device) -> str | None:
+    if device.type != "cuda" or (reason := why_no_kernels(device)) is None:
+        return None
+    return f"Triton's kernels can't run on {torch.cuda.get_device_name(device)}: {scrub(reason)}."
+
+
+def _examine(
+    nodes: Sequence[Node], party: Party, gpus: int, try_kernels: Callable[[], list[str | None]]
+) -> dict[str, Any]:
     preflight.forget()  # after a cure, the next job must not recall its fallback
     routes, remark = preflight.permitted_routes(party)
     if not party.one_node:  # it would open gloo, and give gloo's speeds under its own name
@@ -97,6 +110,13 @@ def _examine(nodes: Sequence[Node], party: Party, gpus: int) -> dict[str, Any]:
     if 0 < gpus < party.size:
         text = "Ranks share a GPU, so the values count, but the speeds say nothing about a link."
         findings.append(Finding("note", "ranks", text, "Start one rank for each GPU."))
+    for failure in dict.fromkeys(filter(None, try_kernels())):  # last: a card may admit only one process at a time
+        text = f"{failure} Generation falls back to the model's own forward, and int8 to PyTorch, which are slower."
+        cure = (
+            "Install the Triton that came with this torch, and what it needs: Python's headers (python3-dev), "
+            "and a C compiler, on the PATH or named in CC."
+        )
+        findings.append(Finding("warning", "kernels", text, cure))
     return _report(nodes, party.size, findings, outcomes)
 
 

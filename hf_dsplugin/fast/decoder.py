@@ -1,5 +1,6 @@
 """A Llama-style decoder, written once over a small set of fused operations."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -27,6 +28,13 @@ class Decoder:
         self.head_width, self.ropes = weights.head_width, weights.ropes
         self.layers, self.head = weights.packed()
         self.final_norm, self.logit_cap = weights.final_norm, weights.logit_cap
+        self._sums = True
+
+    def without_collectives(self) -> "Decoder":
+        """A twin that runs the same kernels on this rank alone. Its results mean nothing."""
+        twin = copy.copy(self)
+        twin._sums = False
+        return twin
 
     def new_cache(self) -> KVCache:
         return KVCache(self.embedding.new_empty(2 * self.kv_heads, 0, self.head_width), len(self.layers))
@@ -56,17 +64,20 @@ class Decoder:
         logits = self.ops.project(hidden, self.head, self.final_norm)
         return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
 
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        return self.group.all_reduce(x) if self._sums else x
+
     def _embed(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
             x = F.embedding(ids, self.embedding)
         else:
-            x = self.group.all_reduce(embed_share(ids, self.embedding, self.vocabulary.own.start))
+            x = self._all_reduce(embed_share(ids, self.embedding, self.vocabulary.own.start))
         return x if self.embedding_scale is None else x.mul_(self.embedding_scale.to(x.dtype))
 
     def _add(self, residual: Tensor, x: Tensor, projection: Projection, norm: Norm | None) -> Tensor:
         if self.group.size == 1 and not norm:
             return self.ops.project(x, projection, onto=residual)
-        total = self.group.all_reduce(self.ops.project(x, projection))
+        total = self._all_reduce(self.ops.project(x, projection))
         return self.ops.norm(total, norm, onto=residual) if norm else residual.add_(total)
 
 

@@ -1,6 +1,7 @@
 """What lets code that was not written for a CUDA graph be captured, or stops it before it spoils the capture."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from hf_dsplugin.kernels.fallback import attempt
 
 aten = torch.ops.aten
 
@@ -53,8 +56,10 @@ class Substitutes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _KERNELS and args[0].is_cuda and (result := _KERNELS[func](*args, **kwargs)) is not None:
-            return result
+        if func in _KERNELS and args[0].is_cuda:
+            launch = partial(_KERNELS[func], *args, **kwargs)
+            if (result := attempt(f"a single token's {func.__name__}", args[0], launch)) is not None:
+                return result
         if func is torch.tensor and kwargs.get("device") is not None:  # it copies from the host; `full` does not
             if not (args and isinstance(args[0], int | float)):
                 raise HostNeeded("the step copies data from the host")
@@ -84,7 +89,7 @@ def _needs_host(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return len({tensor.device for tensor in tensors}) > 1
     if operation is aten._grouped_mm:  # otherwise it loops over the groups on the host
         return args[0].is_cuda and not (
-            args[0].dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+            args[0].dtype == torch.bfloat16 and torch.cuda.get_device_capability(args[0].device)[0] in (9, 10)
         )
     if func is aten.repeat_interleave.Tensor:
         return kwargs.get("output_size") is None

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from hf_dsplugin.distributed.group import Group
-from hf_dsplugin.errors import RankError
 from hf_dsplugin.fast.checks import constants_of, modules_of, why_not_stock
 from hf_dsplugin.fast.checks import is_users_hook as is_users_hook
 from hf_dsplugin.fast.decoder import Decoder
@@ -22,6 +21,7 @@ from hf_dsplugin.fast.replay import Replay, Replays
 from hf_dsplugin.fast.selftest import TOLERANCE, probe
 from hf_dsplugin.fast.torch_ops import TorchOps
 from hf_dsplugin.fast.weights import Weights
+from hf_dsplugin.kernels.fallback import describe
 from hf_dsplugin.sharding.architectures import Role, family_of
 from hf_dsplugin.sharding.plan import Plan
 from hf_dsplugin.sharding.traits import FUSED
@@ -52,6 +52,7 @@ class FastPath:
         self._replays = Replays(group)
         self._lock = threading.RLock()
         self._user: int | None = None  # the thread whose call is using the graphs' buffers
+        self._stream: torch.cuda.Stream | None = None  # of the latest call
 
     def read(self, model: Any) -> Weights | None:
         """The model as the fused decoder would run it now, if it can."""
@@ -109,8 +110,13 @@ class FastPath:
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
+        """One call at a time has the graphs' buffers, on the host and on the device."""
+        device = self._group.device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         with self._lock:
-            self._user = threading.get_ident()
+            if stream and self._stream and stream != self._stream:  # the last call may have left a step running
+                stream.wait_stream(self._stream)
+            self._user, self._stream = threading.get_ident(), stream
             try:
                 yield
             finally:
@@ -141,7 +147,22 @@ class FastPath:
         return why_not_stock(model)
 
     def _rebuild(self, model: Any, weights: Weights, test: bool) -> None:
+        """Collective. Afterwards every rank has a decoder, or none has."""
         self.release()
+        failure = self._first(self._build(weights, test))
+        if test and not failure:
+            failure = self._first(self._test(model))
+        self._tested, self._addresses, self._failure = weights.settings, weights.addresses(), failure
+        if failure:
+            self.release()
+            logger.warning(f"Using the model's own forward: {failure}.")
+
+    def _first(self, failure: str | None) -> str | None:
+        """Collective."""
+        return next(filter(None, self._group.channel.share(failure)), None)
+
+    def _build(self, weights: Weights, prepare: bool) -> str | None:
+        """Starts no collective, so a rank whose kernels fail leaves none of its peers waiting in one."""
         try:
             ops = TorchOps()
             if self._group.device.type == "cuda":
@@ -150,22 +171,24 @@ class FastPath:
                 ops = TritonOps()
             with torch.inference_mode(False):
                 decoder = Decoder(weights, self._plan, self._group, ops)
-            graphs, error = StepGraphs(decoder) if self._group.can_capture else None, 0.0
-            if test:
-                ops.prepare(decoder.layers[-1], decoder.head)
-                error = probe(decoder, graphs, model)
-        except (RankError, torch.OutOfMemoryError):
+            if prepare:
+                ops.prepare(decoder)
+        except torch.OutOfMemoryError:
             raise
         except Exception as cause:  # no Triton, no C compiler for it, or a card that it does not support
-            self._never = f"the fused decoder can't run here ({type(cause).__name__}: {cause})"
-            logger.warning(f"Using the model's own forward: {self._never}")
-            if self._group.size > 1:  # the peers are in a collective that this rank won't join
+            return f"the fused decoder can't run on rank {self._group.channel.rank} ({describe(cause)})"
+        self._decoder, self._graphs = decoder, StepGraphs(decoder) if self._group.can_capture else None
+        return None
+
+    def _test(self, model: Any) -> str | None:
+        """Collective."""
+        assert self._decoder
+        try:
+            error = probe(self._decoder, self._graphs, model)
+        except Exception as cause:
+            if self._group.size > 1 or isinstance(cause, torch.OutOfMemoryError):  # peers may be in a collective
                 raise
-            return
-        error = max(self._group.channel.share(error))
-        self._tested, self._addresses, self._failure = weights.settings, weights.addresses(), None
-        if error <= TOLERANCE[model.dtype]:
-            self._decoder, self._graphs = decoder, graphs
-        else:
-            self._failure = f"the fused decoder's logits differ from the model's own by {error:.2%}"
-            logger.warning(f"Using the model's own forward: {self._failure}.")
+            return f"the fused decoder's self-test failed ({describe(cause)})"
+        if error > TOLERANCE[model.dtype]:
+            return f"the fused decoder's logits differ from the model's own by {error:.2%}"
+        return None

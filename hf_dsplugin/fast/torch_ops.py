@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_dsplugin.fast.cache import KVCache, Run, slots_of
+from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
 from hf_dsplugin.quantization.int8 import int8_linear
 from hf_dsplugin.sharding.layers import affine, dense_linear
@@ -34,8 +35,10 @@ class Step:
 class TorchOps:
     """Activations are [tokens, features]. `onto` is a residual, which an operation adds and may overwrite."""
 
-    def prepare(self, layer: Layer, head: Projection) -> None:
-        """Compiles what other batch sizes will need."""
+    always_masks = False  # otherwise a prompt with nothing to hide goes through SDPA's flash kernel for CPUs
+
+    def prepare(self, decoder: Any) -> None:
+        """Compiles and launches every kernel that the decoder will need, with no collective."""
 
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1)
@@ -79,23 +82,39 @@ class TorchOps:
         turned = qk if cos.shape[2] == qk.shape[2] else qk[..., : cos.shape[2]]
         torch.addcmul(turned * cos, turned.roll(cos.shape[2] // 2, -1), sin, out=turned)
 
-        if layer.window not in step.shared:
-            step.shared[layer.window] = _blocks(step.runs, layer, x.dtype)
-        written, blocks = step.shared[layer.window]
-        cached.index_copy_(1, written, qkv[:, heads:].transpose(0, 1))
+        blocks = self._blocks(step, layer, x)
+        if "written" not in step.shared:
+            step.shared["written"] = torch.from_numpy(np.concatenate([block.written for block in blocks]))
+        cached.index_copy_(1, step.shared["written"], qkv[:, heads:].transpose(0, 1))
+        return self.sdpa(qkv[:, :heads], layer, index, step)
+
+    def sdpa(self, queries: Tensor, layer: Layer, index: int, step: Step) -> Tensor:
+        """[tokens, heads, width] -> [tokens, heads x width]. Their own keys are in the cache."""
+        blocks, cached = self._blocks(step, layer, queries), step.cache.layers[index]
         if len(blocks) == 1:
-            return blocks[0].attend(qkv[:, :heads], cached, layer)
-        result = qkv.new_empty(len(x), heads * qkv.shape[2])  # small results would pin the heap between large copies
+            return blocks[0].attend(queries, cached, layer)
+        result = queries.new_empty(len(queries), queries[0].numel())  # small results would pin the heap between copies
         for block in blocks:
-            result[block.tokens] = block.attend(qkv[block.tokens, :heads], cached, layer)
+            result[block.tokens] = block.attend(queries[block.tokens], cached, layer)
         return result
+
+    def _blocks(self, step: Step, layer: Layer, like: Tensor) -> list["_Block"]:
+        """A pass's attention: blocks of rows for a decode step, else some for each run."""
+        if (key := (layer.window, bool(layer.cap))) not in step.shared:
+            runs, masks = step.runs, bool(self.always_masks or layer.cap)
+            is_step = all(run.end == run.start + 1 for run in runs)
+            pieces = ([piece] for run in runs for piece in _pieces(run, layer.window, masks))
+            blocks = step.shared[key] = []
+            for together in _neighbours(runs, layer) if is_step else pieces:
+                blocks.append(_Block(together, blocks[-1].tokens.stop if blocks else 0, layer.window, masks, like))
+        return step.shared[key]
 
 
 class _Block:
     """Runs of one length that attend together, as a left-padded batch."""
 
-    def __init__(self, runs: Sequence[Run], first_token: int, layer: Layer, dtype: torch.dtype) -> None:
-        window = layer.window
+    def __init__(self, runs: Sequence[Run], first_token: int, window: int | None, masks: bool, like: Tensor) -> None:
+        device = like.device
         self._rows, self._count = len(runs), runs[0].end - runs[0].start
         self.tokens = slice(first_token, first_token + self._rows * self._count)
         ends = [run.end for run in runs]
@@ -106,15 +125,15 @@ class _Block:
         # Rows that came together lie at even steps, and are read where they are.
         self._first, self._stride = int(slots[0, 0]), int(slots[min(1, len(runs) - 1), 0] - slots[0, 0])
         even = self._first + self._stride * np.arange(self._rows)[:, None] + np.arange(columns)
-        self._slots = None if self._stride >= 0 and np.array_equal(slots, even) else torch.from_numpy(slots.ravel())
+        self._slots = None if self._stride >= 0 and np.array_equal(slots, even) else to_device(slots.ravel(), device)
         self._mask = None
-        if layer.cap or min(ends) < columns or (window or columns) < columns:
+        if masks or min(ends) < columns or (window or columns) < columns:
             last = columns - self._count  # that the first query sees
-            visible = (
-                torch.ones(self._count, columns, dtype=torch.bool).tril_(last).triu_(last - (window or columns) + 1)
-            )
-            visible = visible & (torch.arange(columns) >= columns - torch.tensor(ends)[:, None, None, None])
-            self._mask = torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
+            visible = like.new_ones(self._count, columns, dtype=torch.bool)
+            visible.tril_(last).triu_(last - (window or columns) + 1)
+            padding = columns - to_device(ends, device)[:, None, None, None]
+            visible = visible & (torch.arange(columns, device=device) >= padding)
+            self._mask = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
 
     def attend(self, queries: Tensor, cached: Tensor, layer: Layer) -> Tensor:
         """[tokens, heads, width] -> [tokens, heads x width]"""
@@ -134,20 +153,13 @@ class _Block:
             result = _capped(queries, keys, values, self._mask, layer)
         elif self._mask is None and self._count < self._columns:
             result = _continued(queries, keys, values, layer.scale)
+        elif queries.is_cuda:
+            result = _ungrouped(queries, keys, values, self._mask, layer.scale)
         else:
             result = F.scaled_dot_product_attention(
                 queries, keys, values, self._mask, is_causal=self._mask is None, scale=layer.scale, enable_gqa=True
             )
         return result.transpose(1, 2).reshape(rows * self._count, -1)
-
-
-def _blocks(runs: Sequence[Run], layer: Layer, dtype: torch.dtype) -> tuple[Tensor, list[_Block]]:
-    """The slots that a pass writes, and its attention: blocks of rows for a decode step, else some for each run."""
-    blocks: list[_Block] = []
-    is_step = all(run.end == run.start + 1 for run in runs)
-    for together in _neighbours(runs, layer) if is_step else ([piece] for run in runs for piece in _pieces(run, layer)):
-        blocks.append(_Block(together, blocks[-1].tokens.stop if blocks else 0, layer, dtype))
-    return torch.from_numpy(np.concatenate([block.written for block in blocks])), blocks
 
 
 def _neighbours(runs: Sequence[Run], layer: Layer) -> Iterator[Sequence[Run]]:
@@ -162,9 +174,9 @@ def _neighbours(runs: Sequence[Run], layer: Layer) -> Iterator[Sequence[Run]]:
     yield runs[first:]
 
 
-def _pieces(run: Run, layer: Layer) -> list[Run]:
+def _pieces(run: Run, window: int | None, masks: bool) -> list[Run]:
     """Under a mask, SDPA computes the hidden scores too. A short piece has few of those."""
-    if not (layer.cap or run.end > (layer.window or run.end)):
+    if not (masks or run.end > (window or run.end)):
         return [run]
     starts = range(run.start, run.end, _MASKED_QUERIES)
     return [Run(run.row, start, min(start + _MASKED_QUERIES, run.end)) for start in starts]
@@ -180,6 +192,13 @@ def _continued(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> T
     new, new_sums = flash(queries, own_keys, own_values, is_causal=True, scale=scale)
     share = (old_sums.reshape(new_sums.shape) - new_sums).sigmoid()[..., None]
     return new.float().lerp_(old.reshape(new.shape).float(), share).to(new.dtype)
+
+
+def _ungrouped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """One row, with its KV heads as the batch: on older cards, SDPA's only fast kernel has no `enable_gqa`."""
+    grouped = queries[0].unflatten(0, (keys.shape[1], -1))
+    keys, values = (part.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
+    return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(0, 1)[None]
 
 
 def _capped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, layer: Layer) -> Tensor:

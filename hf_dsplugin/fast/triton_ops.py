@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from hf_dsplugin.fast.cache import layer_entry
+from hf_dsplugin.fast.decoder import Decoder
+from hf_dsplugin.fast.fused import FusedStepper
 from hf_dsplugin.fast.graphs import SIZES
+from hf_dsplugin.fast.steppers import Prompt
 from hf_dsplugin.fast.torch_ops import Step, TorchOps
 from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.fast.weights import Layer, Norm, Projection
 from hf_dsplugin.kernels import pointwise
 from hf_dsplugin.kernels.attention import attend, tiles_of
+from hf_dsplugin.kernels.common import has_fast_dot
 from hf_dsplugin.kernels.gemv import gemv
 from hf_dsplugin.kernels.matmul import beats_cublas, matmul
 from hf_dsplugin.kernels.sampling import argmax
@@ -26,9 +30,17 @@ def _folded(x: Tensor, projection: Projection, **work: Any) -> Tensor | None:
 
 
 class TritonOps(TorchOps):
-    def prepare(self, layer: Layer, head: Projection) -> None:
-        argmax(layer.mlp_norm.gain[None])
-        for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down, head):
+    always_masks = True
+
+    @torch.inference_mode()
+    def prepare(self, decoder: Decoder) -> None:
+        stepper = FusedStepper(decoder.without_collectives(), None)
+        for rows in (1, 2):  # a prompt, then a step: of a lone row, and of a batch
+            logits = stepper.add([Prompt([0] * 3, 8)])
+            assert logits is not None
+            stepper.step(torch.zeros_like(argmax(logits)).expand(rows))
+        layer = decoder.layers[-1]
+        for projection in (layer.qkv, layer.attention_out, layer.gate_up, layer.down, decoder.head):
             if projection.weight is not None:
                 outputs, inputs = projection.weight.shape
                 x = layer.mlp_norm.gain.new_zeros(2 * SIZES[-1], inputs)
@@ -71,7 +83,10 @@ class TritonOps(TorchOps):
             queries = _folded(x, layer.qkv, norm=layer.attention_norm, rotation=rotation)
         if queries is None:
             queries = pointwise.rotate(self.project(x, layer.qkv, layer.attention_norm), rotation, layer.head_norms)
-        if 0 < len(step.runs) < len(x) and "tiles" not in step.shared:
+        is_prompt = 0 < len(step.runs) < len(x)
+        if is_prompt and not has_fast_dot(x.device):
+            return self.sdpa(queries.unflatten(1, (step.heads, -1)), layer, index, step)
+        if is_prompt and "tiles" not in step.shared:
             tiles = tiles_of([run.end - run.start for run in step.runs], queries, rotation)
             step.shared["tiles"] = to_device(tiles, x.device, torch.int32)
         return attend(queries, rotation, step.shared.get("tiles"), layer.scale, layer.window, layer.cap)

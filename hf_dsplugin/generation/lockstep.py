@@ -49,7 +49,7 @@ class Lockstep:
             ahead = stepper.runs_ahead and not any(job.may_fork for job in self._jobs)
             if ahead := ahead and any(job.steps_left(row) > 1 for job in self._jobs for row in job.running):
                 pending = choices.to("cpu", non_blocking=True)
-                copied = torch.cuda.current_stream().record_event()
+                copied = torch.cuda.current_stream(choices.device).record_event()
                 logits = stepper.step(tokens)
                 self._group.wait_for(copied)
             else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from transformers import (
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
+
+from hf_dsplugin.kernels.fallback import attempt
 
 INVALID = -1  # in the place of a token
 
@@ -57,21 +60,25 @@ class Sampler:
             self.scores += (scores,)
         if not self._samples:
             return scores.argmax(-1)
+        draws = noise(scores)
         if self.has_kernels and scores.stride(1) == 1:
-            from hf_dsplugin.kernels.sampling import sample
-
-            seen = (
-                torch.zeros_like(scores, dtype=torch.uint8).scatter_(1, ids, 1) if "penalty" in self._settings else None
-            )
-            return sample(scores, noise(scores), seen, **self._settings)
+            tokens = attempt("sampling", scores, partial(self._pick_in_kernels, ids, scores, draws))
+            if tokens is not None:
+                return tokens
         if scores.is_cpu and "top_k" in self._settings:  # what follows top-k need not sort the whole vocabulary
             after = list(self._settings).index("top_k") + 1
             scores = _apply(self._last[:after], ids, scores.float())
             columns = (scores != -math.inf).any(0).index_fill_(0, torch.tensor(0), True).nonzero()[:, 0]
-            tokens = _race(_apply(self._last[after:], ids, scores[:, columns]), noise(scores)[:, columns])
+            tokens = _race(_apply(self._last[after:], ids, scores[:, columns]), draws[:, columns])
             return torch.where(tokens == INVALID, tokens, columns[tokens])
         scores = _apply(self._last, ids, scores.float())
-        return _race(scores, noise(scores))
+        return _race(scores, draws)
+
+    def _pick_in_kernels(self, ids: Any, scores: Tensor, draws: Tensor) -> Tensor:
+        from hf_dsplugin.kernels.sampling import sample
+
+        seen = torch.zeros_like(scores, dtype=torch.uint8).scatter_(1, ids, 1) if "penalty" in self._settings else None
+        return sample(scores, draws, seen, **self._settings)
 
 
 def _apply(processors: Sequence[Any], ids: Tensor, scores: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.generation.stop_strings import criterion_for
 from hf_dsplugin.generation.turns import Turn
 from hf_dsplugin.integrations.entry_points import is_shared_call
+from hf_dsplugin.machine.devices import on_device
 from hf_dsplugin.sharding.architectures import family_of
 from hf_dsplugin.sharding.layers import check_token_ids
 from hf_dsplugin.sharding.traits import STEPPED
@@ -155,7 +156,7 @@ class Generation:
 
     def _ds_submit(self: Any, kwargs: dict[str, Any], is_list: bool = False) -> Any:
         engine = self.ds_engine
-        with timeline.phase("prefill", self):
+        with on_device(engine.group.device), timeline.phase("prefill", self):
             if engine.group.size > 1:
                 return service_of(engine.group).submit(engine, lambda: self._ds_request(kwargs, is_list))
             with engine.together(), without_cudnn_attention():

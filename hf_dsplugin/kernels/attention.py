@@ -12,12 +12,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_dsplugin.kernels.common import await_inputs, cache_layer, has_large_tiles, multiprocessors, overlap, place_of
+from hf_dsplugin.kernels.common import (
+    await_inputs,
+    cache_layer,
+    has_fast_dot,
+    has_large_tiles,
+    launcher,
+    multiprocessors,
+    overlap,
+    place_of,
+)
 from hf_dsplugin.kernels.pointwise import Rotation
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 1 << 30
 _LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _product(left, right, onto):
+    """A matrix product. `tl.dot` needs 16 rows, and a tile has fewer where it would be slow."""
+    if left.shape[0] >= 16:
+        return tl.dot(left, right, onto, input_precision="ieee")
+    else:
+        result = tl.sum(left[:, :, None].to(tl.float32) * right[None, :, :].to(tl.float32), 1)
+        return result if onto is None else result + onto
 
 
 @triton.jit
@@ -33,7 +52,7 @@ def _absorb(
         k, v = tl.load(keys + at, cached, 0.0), tl.load(values + at, cached, 0.0)
     else:
         k, v = tl.load(keys + at), tl.load(values + at)
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    scores = _product(q, tl.trans(k), None)
     if cap is None:
         scores *= scale * _LOG2_E
     else:
@@ -43,7 +62,7 @@ def _absorb(
         scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-    result = tl.dot(weights.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
+    result = _product(weights.to(v.dtype), v, result * fade[:, None])
     return new_peak, total * fade + tl.sum(weights, 1), result
 
 
@@ -125,8 +144,12 @@ def _join(
 
 def _tile(queries: Tensor, cache: Rotation, is_prompt: bool) -> tuple[int, int, int, int]:
     """Queries and keys of a program, its warps and its pipeline stages."""
-    least = triton.next_power_of_2(cache.heads // cache.kv_heads)
-    if queries.shape[1] // cache.heads * queries.itemsize > 256:  # wide heads, or fp32
+    least, width = triton.next_power_of_2(cache.heads // cache.kv_heads), queries.shape[1] // cache.heads
+    if not has_fast_dot(queries.device):  # only steps come here, and a tile's products must fit in registers
+        return least, min(64, max(16, 8192 // least // triton.next_power_of_2(width))), 8, 1
+    if width * queries.itemsize > 512 and not has_large_tiles(queries.device):  # wide heads in fp32
+        return max(least, 16), 16, 4, 2
+    if width * queries.itemsize > 256:  # wide heads, or fp32
         return max(least, 32 if is_prompt else 16), 32, 4, 2
     if is_prompt:
         return max(least, 64), 64, 4, 3 if has_large_tiles(queries.device) else 2
@@ -142,6 +165,7 @@ def tiles_of(counts: Sequence[int], queries: Tensor, cache: Rotation) -> list[tu
     return tiles[::-1]
 
 
+@launcher
 def attend(
     queries: Tensor, cache: Rotation, tiles: Tensor | None, scale: float, window: int | None, cap: float | None
 ) -> Tensor:

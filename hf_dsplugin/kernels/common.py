@@ -1,12 +1,15 @@
-"""What the kernels share: overlapped launches, and the layout of the KV cache."""
+"""What the kernels share: the card's limits, how they are launched, and the layout of the KV cache."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+P = ParamSpec("P")
 
 # A graph replays with fixed arguments, so the kernels find the cache through a table of int64 on the device: its
 # capacity; for each token, its position and the address of its row's list of pages; then each layer's address. Rows
@@ -14,29 +17,56 @@ from torch import Tensor
 # A layer is [KV heads of keys then of values, capacity, head width].
 
 
+class Card(NamedTuple):
+    """What a launch depends on."""
+
+    architecture: int  # 90 for sm_90; 0 for Triton's interpreter, and for AMD's cards
+    shared_memory: int  # the most bytes that a program may take
+    multiprocessors: int
+
+
 @cache
-def _can_overlap(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(0, 0, 8)
+    facts: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Card(0, 0, facts.multi_processor_count)
+    return Card(10 * facts.major + facts.minor, facts.shared_memory_per_block_optin, facts.multi_processor_count)
+
+
+def launcher(launch: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """Goes on every function that starts kernels. Triton launches on the thread's device, whatever the tensors' is."""
+
+    @wraps(launch)
+    def on_its_device(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        with torch.cuda.device_of(first):
+            return launch(first, *args, **kwargs)
+
+    return on_its_device
 
 
 def overlap(tensor: Tensor) -> dict[str, Any]:
     """Launch options that let a kernel start while the one before it drains (programmatic dependent launch)."""
-    return {"OVERLAP": True, "launch_pdl": True} if _can_overlap(tensor.device) else {"OVERLAP": False}
+    return {"OVERLAP": True, "launch_pdl": True} if card_of(tensor.device).architecture >= 90 else {"OVERLAP": False}
 
 
 def has_large_tiles(device: torch.device) -> bool:
     """Whether a program may take 200 KB of shared memory, as on an H100. Many cards give it half of that."""
-    return _can_overlap(device) and _shared_memory(device) > 200_000
+    return card_of(device).shared_memory > 200_000
 
 
-@cache
-def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+def has_fast_dot(device: torch.device) -> bool:
+    """Whether `tl.dot` runs on tensor cores. Below sm_80 Triton uses none, though cuBLAS and SDPA do."""
+    return not 0 < card_of(device).architecture < 80
 
 
-@cache
+def runs_ptx(device: torch.device) -> bool:
+    return card_of(device).architecture > 0
+
+
 def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+    return card_of(device).multiprocessors
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_dsplugin.kernels.common import launcher
+
 
 @triton.jit(do_not_specialize=["columns", "mask_row", "mask_head"])
 def _attend_densely(
@@ -34,6 +36,7 @@ def _attend_densely(
     tl.store(out + (row * tl.num_programs(1) + head) * D + d, result[None, :] / tl.maximum(total, 1e-30), d < D)
 
 
+@launcher
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """[rows, heads, 1, width] -> the same. The arguments mean what they do for SDPA."""
     (rows, heads, _, width), columns = query.shape, key.shape[2]

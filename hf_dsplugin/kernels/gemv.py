@@ -1,11 +1,10 @@
 """One token times a matrix, at the speed of memory, with the work around the product folded in."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_dsplugin.kernels.common import await_inputs, overlap
+from hf_dsplugin.kernels.common import await_inputs, launcher, overlap, runs_ptx
 from hf_dsplugin.kernels.pointwise import Rotation, gated_unit, rotate_and_store
 
 
@@ -115,6 +114,7 @@ def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int, int, int]
     return 4, min(1024, max(16, triton.next_power_of_2(inputs))), 1, 4
 
 
+@launcher
 def gemv(
     x: Tensor,
     weight: Tensor,
@@ -137,6 +137,6 @@ def gemv(
     _gemv[(triton.cdiv(outputs, block_n),)](
         x, weight, scales, bias, *(norm or (None, 0.0, 0.0)), residual, out, cos, sin, table, entry,
         outputs, inputs, span, heads, kv_heads, page, gate, block_n, block_k, ahead,
-        x.is_cuda and not torch.version.hip, num_warps=warps, **overlap(x),
+        runs_ptx(x.device), num_warps=warps, **overlap(x),
     )  # fmt: skip
     return out

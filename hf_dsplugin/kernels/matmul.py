@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_dsplugin.kernels.common import await_inputs, has_large_tiles, multiprocessors, overlap
+from hf_dsplugin.kernels.common import await_inputs, has_fast_dot, has_large_tiles, launcher, multiprocessors, overlap
 
 _DEQUANTIZED_BYTES = 128 << 20
 _MAX_SPLITS = 8
@@ -74,11 +74,12 @@ def beats_cublas(x: Tensor) -> bool:
     return len(x) <= 32 and x.itemsize == 2 and has_large_tiles(x.device)
 
 
+@launcher
 def matmul(
     x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
     """[tokens, in] -> [tokens, out]. It may overwrite the residual."""
-    if scales is None or len(x) <= _STREAMED_TOKENS:
+    if scales is None or (len(x) <= _STREAMED_TOKENS and has_fast_dot(x.device)):
         return _streamed(x, weight, scales, bias, residual)
     product = _dequantized(x, weight, scales, bias)
     return product if residual is None else residual.add_(product)
@@ -112,7 +113,7 @@ def _dequantize(weight, scales, out, width, BLOCK: tl.constexpr):
 
 
 def _dequantized(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """Converts some rows at a time and hands them to cuBLAS: for prompts that arithmetic limits."""
+    """Converts some rows at a time and hands them to cuBLAS: where arithmetic limits the product."""
     outputs, inputs = weight.shape
     step = min(outputs, max(1, _DEQUANTIZED_BYTES // (inputs * x.itemsize) // 256) * 256)
     out, scratch = x.new_empty(len(x), outputs), x.new_empty(step, inputs)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_dsplugin.kernels.common import await_inputs, cache_layer, overlap, place_of
+from hf_dsplugin.kernels.common import await_inputs, cache_layer, launcher, overlap, place_of
 
 Norm = tuple[Tensor, float, float]  # of an RMS norm: its gain, its epsilon, and what is added to the gain
 
@@ -78,6 +78,7 @@ def _rms_norm(x, gain, eps, offset, residual, out, WIDTH: tl.constexpr, BLOCK: t
     tl.store(out + at, values, live)
 
 
+@launcher
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     block = triton.next_power_of_2(width)
@@ -95,6 +96,7 @@ def _gate(x, out, GATE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, 
     tl.store(out + token * WIDTH + columns, gated_unit(gate, up, GATE), live)
 
 
+@launcher
 def gate(x: Tensor, kind: str) -> Tensor:
     """[tokens, gate then up] -> [tokens, width]"""
     width = x.shape[1] // 2
@@ -127,6 +129,7 @@ def _rotate(
     )
 
 
+@launcher
 def rotate(x: Tensor, to: Rotation, norms: tuple[Norm, Norm] | None) -> Tensor:
     """[tokens, QKV] -> the queries. `norms` apply to each query and key head first."""
     heads = to.heads + 2 * to.kv_heads

@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_dsplugin.kernels.common import launcher
+
 _GROUP = tl.constexpr(32)  # neighbouring tokens, of which the first kernel notes the best score
 _LOWEST = tl.constexpr(-(1 << 31))
 _NO_BAR = tl.constexpr(-(1 << 63))
@@ -140,6 +142,7 @@ def _draw(
     tl.store(out + row, tl.where(valid, winner, -1))
 
 
+@launcher
 def sample(
     logits: Tensor,
     noise: Tensor,
@@ -186,6 +189,7 @@ def _best(ranks, out, blocks, BLOCK: tl.constexpr):
     tl.store(out + tl.program_id(0), 0x7FFFFFFF - (best & 0x7FFFFFFF))
 
 
+@launcher
 def argmax(logits: Tensor) -> Tensor:
     """[rows, vocabulary] -> [rows]. PyTorch's gives a row to one multiprocessor, and takes 3% of a 1B model's step."""
     rows, blocks = len(logits), triton.cdiv(logits.shape[1], 2048)

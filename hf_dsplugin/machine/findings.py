@@ -71,6 +71,9 @@ def _cards(node: Node) -> Iterator[Finding]:
                 f"Install a build of torch for {'an older' if is_old else 'a newer'} CUDA, such that "
                 f"torch.cuda.get_arch_list() covers sm_{gpu['architecture']}.",
             )
+        if gpu["architecture"] < 80:
+            text = f"Triton uses no tensor cores on {card}, so batches and prompts run on cuBLAS and SDPA."
+            yield Finding("note", "kernels", text, "Load in float16: the card has no bfloat16 arithmetic.")
         if gpu["exclusive"]:
             text = f"{card} admits one process at a time, so a job's preflight can't reach it."
             yield Finding("note", "compute mode", text, "Run doctor before jobs, and set HF_DSPLUGIN_PREFLIGHT=off.")

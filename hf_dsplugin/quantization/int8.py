@@ -1,17 +1,20 @@
 """bitsandbytes' int8 format, with weight-only arithmetic: value = weight x SCB / 127, activations untouched."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_dsplugin.kernels.fallback import attempt
 from hf_dsplugin.sharding.plan import Part
 from hf_dsplugin.sharding.shard import Shard
 
 _CPU_KERNEL_TOKENS = 16
 _CPU_PIECE = 1 << 18  # weights converted at a time: they stay in the cache for the product
+_GPU_PIECE = 1 << 23  # the same where Triton can't run: few launches, and little memory
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,8 @@ def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) 
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _Differentiable.apply(x, weight, scales, bias)
     if x.is_cuda:
-        from hf_dsplugin.kernels import gemv, matmul
-
-        if len(x) == 1:
-            return gemv.gemv(x.contiguous(), weight, scales, bias)
-        return matmul.matmul(x, weight, scales, bias)
+        result = attempt("int8 products", x, partial(_in_kernels, x, weight, scales, bias))
+        return _by_cublas(x, weight, scales, bias) if result is None else result
 
     if x.dtype == torch.bfloat16 and len(x) <= _CPU_KERNEL_TOKENS and x.shape[1] % 16 == 0:
         # This kernel would round the scales to bf16, so they are applied after it.
@@ -67,6 +67,23 @@ def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) 
         product = torch.cat([F.linear(wide, piece.to(wide.dtype)) for piece in pieces], dim=1)
     base = x.new_zeros(()) if bias is None else bias.detach()
     return torch.addcmul(base, product, scales, value=1 / 127, out=x.new_empty(product.shape))
+
+
+def _in_kernels(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    from hf_dsplugin.kernels import gemv, matmul
+
+    return gemv.gemv(x.contiguous(), weight, scales, bias) if len(x) == 1 else matmul.matmul(x, weight, scales, bias)
+
+
+def _by_cublas(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    rows = max(1, _GPU_PIECE // weight.shape[1])
+    pieces = zip(weight.split(rows), scales.split(rows), strict=True)
+    product = torch.cat([F.linear(x, _values(*piece, x.dtype)) for piece in pieces], dim=1)
+    return product if bias is None else product.add_(bias)
+
+
+def _values(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (weight * (scales[:, None] / 127)).to(dtype)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -80,5 +97,5 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,), (weight, scales) = gradients, ctx.saved_tensors
-        values = (weight * (scales[:, None] / 127)).to(gradient.dtype)
+        values = _values(weight, scales, gradient.dtype)
         return gradient @ values, None, None, gradient.sum(0) if ctx.needs_input_grad[3] else None
