@@ -32,7 +32,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama import modeling_llama as llama
 
-from hf_dsplugin import why_not_fast
+from hf_dsplugin import DSPlugin, why_not_fast
 from hf_dsplugin.fast.path import FastPath
 from tests.fused_families import passes
 from tests.graphs import replays
@@ -239,6 +239,14 @@ def test_tensors_that_share_memory_go_on_sharing_it(rank):
     assert not assert_follows(*models, None).equal(before)
 
 
+@pytest.mark.parametrize("settings", [{"tp_size": 2}, {"tp_size": 1, "zero_stage": 3}], ids=str)
+@on_ranks(2)
+def test_sharded_weights_are_one_matrix_where_they_lie(rank, settings):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint("llama"), ds_plugin=DSPlugin(**settings, timeout=60))
+    with patch("hf_dsplugin.fast.torch_ops.affine", side_effect=AssertionError("a projection is in parts")):
+        assert_follows(model, stock("llama"), None)
+
+
 @on_ranks(1)
 def test_a_cast_model_is_packed_again(rank):
     model = load(checkpoint("llama"), 1).half().float()
@@ -324,6 +332,13 @@ def test_a_patch_to_the_libraries(rank, name):
             model = fresh("llama")[0]
             assert name in why_not_fast(model, **prompts(5)), "it was there before the load"
     assert_follows(model, oracle, None)
+
+
+@on_ranks(1)
+def test_an_inherited_method_that_was_put_back_is_no_patch(rank):
+    inherited = GenerationMixin.prepare_inputs_for_generation
+    with patch.object(llama.LlamaForCausalLM, "prepare_inputs_for_generation", inherited):
+        assert_follows(sharded("llama", 1), stock("llama"), None)
 
 
 def test_what_was_done_to_the_libraries_before_the_import():

@@ -19,6 +19,7 @@ from hf_dsplugin.sharding.traits import WINDOWED
 
 _CALL = ("__call__", "_call_impl", "forward")
 _CACHES = (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)
+_SCALARS = (bool, int, float, str)
 _IMPLEMENTATIONS = ("_attn_implementation", "_experts_implementation")
 
 
@@ -90,10 +91,11 @@ def constants_of(model: nn.Module) -> int:
     """A hash of what can steer the libraries' code: each module's type, its plain attributes and its config."""
     modules = modules_of(model)
     reaches = _reaches(modules)
-    facts: list[Any] = [repr(vars(config)) for config in _configs(modules)]
+    settings = (value for config in _configs(modules) for value in vars(config).values())
+    facts: list[Any] = [repr([value for value in settings if type(value) in (*_SCALARS, list, dict)])]
     for module in modules:
-        values = map(vars(module).get, reaches[type(module)].attributes)
-        facts += (type(module), *(value for value in values if type(value) in (bool, int, float, str)))
+        values = map(vars(module).get, ("rope_type", *reaches[type(module)].attributes))  # a decorator reads the first
+        facts += (type(module), *(value for value in values if type(value) in _SCALARS))
     return hash(tuple(facts))
 
 

@@ -74,9 +74,11 @@ class Reach:
             function = self._unwrap(value)
             if type(function) is FunctionType and _package_of(function) == _OURS:
                 continue
-            if type(function) is not FunctionType or function.__globals__["__name__"] != owner.__module__:
+            home = function.__globals__["__name__"] if type(function) is FunctionType else None
+            # Undoing a patch by assignment may leave a base class's method on this one.
+            if home not in [base.__module__ for base in owner.__mro__]:
                 self.patched = self.patched or f"{owner.__name__}.{name}"
-            elif owner is not nn.Module:
+            elif home != nn.Module.__module__:
                 self._search(function)
 
     def _search(self, function: FunctionType) -> None:
