@@ -19,6 +19,7 @@ from hf_dsplugin.sharding.traits import WINDOWED
 
 _CALL = ("__call__", "_call_impl", "forward")
 _CACHES = (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)
+_SCALARS = (bool, int, float, str)
 _IMPLEMENTATIONS = ("_attn_implementation", "_experts_implementation")
 
 
@@ -57,7 +58,7 @@ def why_not_stock(model: nn.Module, may_train: bool = False) -> str | None:
 def why_not_at_length(model: Any, length: int) -> str | None:
     """What makes a token's result depend on how the call is run, once a row is this long."""
     for module in modules_of(model):
-        if kinds := vars(module).get("rope_type"):
+        if kinds := module.__dict__.get("rope_type"):
             for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
                 is_short = kind is kinds and length <= _original_length(module.config)
                 if "dynamic" in kind or (kind == "longrope" and not is_short):
@@ -90,15 +91,16 @@ def constants_of(model: nn.Module) -> int:
     """A hash of what can steer the libraries' code: each module's type, its plain attributes and its config."""
     modules = modules_of(model)
     reaches = _reaches(modules)
-    facts: list[Any] = [repr(vars(config)) for config in _configs(modules)]
+    settings = (value for config in _configs(modules) for value in vars(config).values())
+    facts: list[Any] = [repr([value for value in settings if type(value) in (*_SCALARS, list, dict)])]
     for module in modules:
-        values = map(vars(module).get, reaches[type(module)].attributes)
-        facts += (type(module), *(value for value in values if type(value) in (bool, int, float, str)))
+        values = map(vars(module).get, ("rope_type", *reaches[type(module)].attributes))  # a decorator reads the first
+        facts += (type(module), *(value for value in values if type(value) in _SCALARS))
     return hash(tuple(facts))
 
 
 def _configs(modules: Sequence[nn.Module]) -> list[Any]:
-    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    configs = {id(config): config for module in modules if (config := module.__dict__.get("config")) is not None}
     return [config for config in configs.values() if hasattr(config, "__dict__")]
 
 
@@ -120,11 +122,11 @@ def _change_to(module: nn.Module, reach: Reach, may_train: bool) -> str | None:
 def _override_on(module: nn.Module, reach: Reach) -> str | None:
     if reach.patched:
         return f"runs `{reach.patched}`, which is patched or not from the libraries"
-    own = vars(module)
+    own = module.__dict__
     if "_kernel_funcs" in own and any(map(has_own_forward, own["_kernel_funcs"].values())):
         return "runs a Hub kernel"
     for name in reach.attributes:
-        if not callable(value := own.get(name)):
+        if name not in own or not callable(value := own[name]):
             continue
         if name in reach.methods:  # undoing a patch often leaves the class's own method on the instance
             is_stock = getattr(value, "__self__", None) is module and value.__func__ is getattr(type(module), name)
