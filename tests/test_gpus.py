@@ -30,7 +30,7 @@ NEED_A_DEVICE = {
     *("current_stream", "default_stream", "Stream", "synchronize", "mem_get_info", "memory_allocated"),
     *("memory_reserved", "get_device_capability", "get_device_name", "get_device_properties", "get_rng_state"),
 }
-SET_THEIR_DEVICE = ("distributed/", "zero3/", "checkpoint/streaming.py")
+SET_THEIR_DEVICE = ("distributed/", "checkpoint/streaming.py")
 
 
 def test_no_code_asks_for_the_current_device():

@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 from transformers.utils.generic import GeneralInterface
 
-from hf_dsplugin.sharding.layers import unmixed
+from hf_dsplugin.sharding.mixins import unmixed
 
 _OURS = "hf_dsplugin"
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

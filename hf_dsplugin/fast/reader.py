@@ -18,7 +18,7 @@ from transformers.activations import GELUTanh, NewGELUActivation, SiLUActivation
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.fast.weights import Layer, Linear, Norm, Projection, Rope, Weights, own_tensor
 from hf_dsplugin.sharding.architectures import family_of
-from hf_dsplugin.sharding.layers import unmixed
+from hf_dsplugin.sharding.mixins import unmixed
 from hf_dsplugin.sharding.plan import Plan
 from hf_dsplugin.sharding.traits import FUSED, is_causal
 

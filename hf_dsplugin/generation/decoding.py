@@ -41,7 +41,7 @@ def decode(engine: Engine, request: Request | None, members: Sequence[int], weig
 
     A caller that has just read the model for the fused decoder passes the `weights`.
     """
-    model = request.caller if request else engine.module()
+    model = engine.module()
     with timeline.phase("prefill", model):
         loop = partial(_decode, engine, model, weights or engine.fast_path.read(model), request, members)
         return model.generate_with(loop, {**request.kwargs, **request.private}) if request else loop(None)

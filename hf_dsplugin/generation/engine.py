@@ -33,7 +33,6 @@ class Engine:
         self.number, self.group, self.timeout = number, group, settings.timeout
         self.settings, self.pager = settings, pager
         self.folders: set[Path] = set()  # that its weights were read from
-        self._streams = False  # whether the open session leaves some weights where they rest
         self.modules = weakref.WeakValueDictionary(model.named_modules())  # by their paths at load
         self.copies = 0
         self._remembered = Remembered(model, group.size)
@@ -65,7 +64,6 @@ class Engine:
             self.pager.session(need) as everything,
             resident(self.pager) if everything else contextlib.nullcontext(),
         ):
-            self._streams = not everything
             try:
                 yield
             finally:
@@ -75,9 +73,6 @@ class Engine:
         """The bytes that a `generate` call takes besides weights."""
         on_gpu = self.group.device.type == "cuda"
         return sum(working_bytes(self.module(), self.plan, Workload(rows, length), on_gpu, prompt)) + 1
-
-    def is_fast(self) -> bool:
-        return not self._streams and self.fast_path.why_not(self.module()) is None
 
     def run(self, request: Request, turn: Turn) -> Any:
         """Collective. Runs stock Transformers on one request, which every rank has by now."""

@@ -21,7 +21,7 @@ from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.generation.chooser import STOP, Chooser
 from hf_dsplugin.generation.heads import Heads
 from hf_dsplugin.generation.jobs import Job
-from hf_dsplugin.generation.scope import Scope, entering
+from hf_dsplugin.sharding.scope import Scope, entering
 
 _REFILL = 8  # waiting rows join once one in this many has left: a prefill of a single prompt would waste the device
 

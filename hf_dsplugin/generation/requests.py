@@ -28,12 +28,11 @@ _STEP_INPUTS = (
     "_prepare_cache_for_generation",
     "_expand_inputs_for_generation",
 )
-_LOCAL_FIELDS = ("private", "caller")
 
 
 @dataclass
 class Request:
-    model: int  # in the order of loading
+    model: int  # its engine's number
     path: str  # of the module that is called
     kwargs: dict[str, Any]
     args: tuple[Any, ...] = ()
@@ -45,14 +44,13 @@ class Request:
     is_empty: bool = False
     is_list: bool = False  # each row counts as a call of its own, without its padding
     private: dict[str, Any] = field(default_factory=dict)
-    caller: Any = None  # the object that `generate` was called on: a shallow copy shares its original's engine
 
     @property
     def has_own_processors(self) -> bool:
         return any(self.private.get(name) for name in OWN_PROCESSORS)
 
     def portable(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _LOCAL_FIELDS}
+        return {name: value for name, value in vars(self).items() if name != "private"}
 
     def identity(self) -> Any:
         """What decides the result. A streamer only watches, and `need` depends on the rank's slices."""

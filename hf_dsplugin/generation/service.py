@@ -87,8 +87,8 @@ class Service:
             for number, need in needs.items():
                 modes[number] = vet(self._engine(number), self.serve)
                 stack.enter_context(self._engine(number).weights(need))
-            members = {
-                offer._replace(batchable=offer.batchable and modes[offer.model].can_share_a_batch(ranks)): ranks
+            members = {  # only a turn keeps the ranks' dropout alike
+                offer._replace(batchable=offer.batchable and not modes[offer.model].has_dropout): ranks
                 for offer, ranks in members.items()
             }
             own = next((offer for offer, ranks in members.items() if self._group.rank in ranks), None)

@@ -36,10 +36,6 @@ class Mode(NamedTuple):
     has_dropout: bool
     hooks: Hooks
 
-    def can_share_a_batch(self, owners: Sequence[int]) -> bool:
-        """Only a turn keeps the ranks' dropout alike, and other ranks' rows from a hook."""
-        return not (self.has_dropout or any(self.hooks.by_rank[rank] for rank in owners))
-
 
 def vet(engine: Engine, serve: Callable[[list[Any]], object]) -> Mode:
     """Collective. Raises on every rank, naming what differs, unless they all have the same model."""

@@ -42,6 +42,7 @@ from hf_dsplugin.integrations.entry_points import is_shared_call
 from hf_dsplugin.machine.devices import on_device
 from hf_dsplugin.sharding.architectures import family_of
 from hf_dsplugin.sharding.layers import check_token_ids
+from hf_dsplugin.sharding.tensor.sharded import full_tensor
 from hf_dsplugin.sharding.traits import STEPPED
 
 logger = logging.getLogger("hf_dsplugin")
@@ -59,6 +60,7 @@ def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
     # Only sharding across replicas would need it, and stock would make it wait for the whole world.
     named.pop("synced_gpus", None)
     named = {name: value.item() if isinstance(value, np.generic) else value for name, value in named.items()}
+    named = {name: full_tensor(value) if isinstance(value, Tensor) else value for name, value in named.items()}
     # For a setting such as `top_k`, None is a value that overrides the model's default.
     optional = (*_GENERATE_PARAMETERS, "input_ids", "attention_mask", "inputs_embeds", "tokenizer")
     return {name: value for name, value in named.items() if value is not None or name not in optional}
@@ -195,7 +197,6 @@ class Generation:
             need=_need(engine, config, kwargs) if engine.pager else 0,
             is_list=is_list,
             private={name: value for name, value in kwargs.items() if name in PRIVATE_ARGUMENTS},
-            caller=self,
         )
 
     def _ds_generate_alone(self: Any, request: Request) -> Any:

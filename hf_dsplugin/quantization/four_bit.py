@@ -15,6 +15,7 @@ from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.layers import computing
 from hf_dsplugin.sharding.plan import Part
 from hf_dsplugin.sharding.shard import Shard, scale
+from hf_dsplugin.sharding.tensor.sharded import for_kernel
 
 BLOCK = 64
 NESTED_BLOCK = 256  # double quantization: absmax values to one `nested_absmax`
@@ -159,7 +160,7 @@ class _Product(torch.autograd.Function):
         from bitsandbytes import matmul_4bit
 
         ctx.layer = layer
-        return matmul_4bit(x, layer.weight.contiguous().view(-1, 1), layer._state(x.dtype, layer.whole), bias=bias)
+        return matmul_4bit(x, for_kernel(layer.weight).view(-1, 1), layer._state(x.dtype, layer.whole), bias=bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -167,5 +168,5 @@ class _Product(torch.autograd.Function):
 
         (gradient,), layer = gradients, ctx.layer
         with computing(layer):
-            values = dequantize_4bit(layer.weight.contiguous().view(-1, 1), layer._state(gradient.dtype, layer.whole))
+            values = dequantize_4bit(for_kernel(layer.weight).view(-1, 1), layer._state(gradient.dtype, layer.whole))
         return gradient @ values, gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_dsplugin.kernels.fallback import attempt
 from hf_dsplugin.sharding.plan import Part
 from hf_dsplugin.sharding.shard import Shard
+from hf_dsplugin.sharding.tensor.sharded import for_kernel
 
 _CPU_KERNEL_TOKENS = 16
 _CPU_PIECE = 1 << 18  # weights converted at a time: they stay in the cache for the product
@@ -40,9 +41,7 @@ class Int8Linear(nn.Module):
         return self.affine(x, self.bias)
 
     def affine(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        # The kernels take addresses, and a weight that rests elsewhere has one only once an operation has fetched it.
-        weight, scales, bias = (t if t is None else t.contiguous() for t in (self.weight, self.SCB, bias))
-        assert weight is not None and scales is not None
+        weight, scales, bias = map(for_kernel, (self.weight, self.SCB, bias))
         return int8_linear(x.reshape(-1, x.shape[-1]), weight, scales, bias).view(*x.shape[:-1], len(weight))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

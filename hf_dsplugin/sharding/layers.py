@@ -15,7 +15,6 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RequestError
 from hf_dsplugin.sharding.collectives import joined, summed
 from hf_dsplugin.sharding.dropout import diverge
-from hf_dsplugin.sharding.mixins import unmixed as unmixed
 from hf_dsplugin.sharding.scope import Scope, current_scope
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.sharding.tensor.sharded import own_slice

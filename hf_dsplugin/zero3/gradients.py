@@ -76,7 +76,7 @@ class Gradients:
                 for gradient, stretch in pairs:
                     gradient.add_(own[stretch].to(gradient.device), alpha=1 / group.size)
             if buffer.is_cuda:
-                self._in_flight = torch.cuda.current_stream().record_event(), [buffer, total]
+                self._in_flight = torch.cuda.current_stream(buffer.device).record_event(), [buffer, total]
 
     def _flush(self) -> None:
         if self._block is not None and self._complete:

@@ -148,7 +148,7 @@ class Pager:
                 yield everything
             finally:
                 if self._side:  # whatever it is still writing, no buffer may be reused before it is done
-                    torch.cuda.current_stream().wait_stream(self._side)
+                    torch.cuda.current_stream(self.device).wait_stream(self._side)
                 self._user, self._held, self._kept, self._current = None, {}, set(), None
                 self._pool.release()
                 self.recall.forget()
@@ -224,7 +224,7 @@ class Pager:
         if self._side is None:
             return contextlib.nullcontext()
         # A new buffer's memory may be that of a block which the main stream is still using.
-        self._side.wait_stream(torch.cuda.current_stream())
+        self._side.wait_stream(torch.cuda.current_stream(self.device))
         return torch.cuda.stream(self._side)
 
     def _start(self, index: int) -> _Arrival:

@@ -41,8 +41,6 @@ class PagedTensor(ShardedTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func is Tensor.contiguous and _pages_of(args[0]):  # for a kernel, which takes an address
-                return args[0]._operand()
             if func not in _READS or "out" in kwargs or kwargs.get("max_norm"):
                 return func(*args, **kwargs)
             weight = args[1] if func in (F.embedding, F.linear) and len(args) > 1 else None
@@ -54,7 +52,7 @@ class PagedTensor(ShardedTensor):
                     return weight._multiply(args[0], *args[2:])
 
             def fetched(value: Any) -> Any:
-                return value._operand(autocasts=func in _AUTOCAST) if _pages_of(value) else value
+                return value._fetched(autocasts=func in _AUTOCAST) if _pages_of(value) else value
 
             return func(*map(fetched, args), **{name: fetched(value) for name, value in kwargs.items()})
 
@@ -83,12 +81,15 @@ class PagedTensor(ShardedTensor):
             self._slice.requires_grad_(requires_grad)
         return super().requires_grad_(requires_grad)
 
+    def operand(self) -> Tensor:
+        return self._fetched() if _pages_of(self) else super().operand()
+
     def widened(self, dtype: torch.dtype) -> "PagedTensor":
         """A frozen weight in its place, which rests as it is and is converted as it arrives."""
         self.pages.dtype = dtype
         return type(self).over(replace(self.store, dtype=dtype)).as_weight(False)
 
-    def _operand(self, piece: int | None = None, autocasts: bool = False) -> Tensor:
+    def _fetched(self, piece: int | None = None, autocasts: bool = False) -> Tensor:
         """The fetched values, for an operation that autograd may record."""
         pages = self.pages
         if not torch.is_grad_enabled():
@@ -115,7 +116,7 @@ class PagedTensor(ShardedTensor):
     def _multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.clone()
         products = [
-            F.linear(x, self._operand(piece, autocasts=True), None if bias is None else bias[rows])
+            F.linear(x, self._fetched(piece, autocasts=True), None if bias is None else bias[rows])
             for piece, (rows, _, _) in enumerate(self.pages.pieces())
         ]
         return torch.cat(products, dim=-1)

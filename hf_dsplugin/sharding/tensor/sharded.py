@@ -76,6 +76,10 @@ class ShardedTensor(ShardedView):
         """Collective. A plain copy of the whole, through which gradients flow."""
         return _Gather.apply(self)
 
+    def operand(self) -> Tensor:
+        """Collective. Its values as a plain tensor that is only to be read."""
+        return self.full_tensor()
+
     def to_host(self) -> Tensor:
         """Collective. The whole in a temporary file's memory, as a serializer holds all its tensors at once."""
         return file_buffer(self.nbytes).view(self.dtype).view(self.shape).copy_(self.detach())
@@ -238,6 +242,13 @@ class _Gather(torch.autograd.Function):
 def full_tensor(tensor: Tensor) -> Tensor:
     """Collective if it is sharded."""
     return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+
+
+def for_kernel(tensor: Any) -> Any:
+    """A kernel takes addresses, and a weight that rests elsewhere has one only once it is fetched. None stays None."""
+    if isinstance(tensor, ShardedTensor):
+        return tensor.operand()
+    return tensor if tensor is None else tensor.contiguous()
 
 
 def local_shard(tensor: Tensor) -> Tensor:
