@@ -247,9 +247,10 @@ def test_what_would_give_a_wrong_gradient_is_refused(rank):
         losses[rank].backward()
     with pytest.raises(DSPluginError, match="rank 0 is in backward, rank 1 is in a model call"):
         model(**batch(2)) if rank else losses[1].backward()
-    model.model.norm.register_forward_hook(lambda module, args, output: kept.append(output))
+    mlp, own = model.model.layers[0].mlp, model.model.layers[0].mlp.forward
+    mlp.forward = lambda x: own(kept.append(x) or x)
     model(**batch(2))
-    with pytest.raises(DSPluginError, match="output_hidden_states"):
+    with pytest.raises(DSPluginError, match="inside a layer's forward"):
         kept[0].sum().backward()
 
 

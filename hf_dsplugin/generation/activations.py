@@ -6,13 +6,11 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.sharding.collectives import joined, with_summed_gradient
+from hf_dsplugin.sharding.collectives import joined
 from hf_dsplugin.sharding.dropout import diverge
 from hf_dsplugin.sharding.layers import SlicedLinear, SummedLinear
 from hf_dsplugin.sharding.shard import Shard, split_heads
@@ -118,33 +116,3 @@ def _path_at_load(engine: Engine, module: nn.Module) -> str:
     """The plan goes by it. A module that has been added since has only its path of now."""
     modules = chain(engine.modules.items(), engine.module().named_modules())
     return next((path for path, candidate in modules if candidate is module), "")
-
-
-def whole_gradients(group: Group, leaves: list[Any], first_node: int) -> list[Any]:
-    """The same values, such that what autograd has recorded since `first_node` sees whole gradients in backward.
-
-    Elsewhere each rank carries a part of a gradient. So the parts are summed on the way into that stretch of the
-    graph, and every edge that leaves it carries an equal part again.
-    """
-    followed = [isinstance(leaf, Tensor) and leaf.requires_grad and torch.is_grad_enabled() for leaf in leaves]
-    ends = {index: leaf.view_as(leaf) for index, leaf in enumerate(leaves) if followed[index]}
-    nodes: list[Any] = [end.grad_fn for end in ends.values()]
-    seen = set(nodes)
-    for node in nodes:
-        following = [each for each, _ in node.next_functions]
-        stays = [each and not hasattr(each, "variable") and each._sequence_nr() >= first_node for each in following]
-        if not all(stays):
-            node.register_hook(_dividing(stays, group.size))
-        new = {each for each, inside in zip(following, stays, strict=True) if inside} - seen
-        seen |= new
-        nodes += new
-    return [with_summed_gradient(group, ends[index]) if index in ends else leaf for index, leaf in enumerate(leaves)]
-
-
-def _dividing(stays: list[Any], size: int) -> Any:
-    def divide(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-        return tuple(
-            each if inside or each is None else each / size for each, inside in zip(gradients, stays, strict=True)
-        )
-
-    return divide

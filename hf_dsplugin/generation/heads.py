@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, QuantizedCache
 from transformers.utils import ModelOutput
@@ -93,7 +92,6 @@ class Heads:
                     found.append((layer, self._shards(attention)))
         return found
 
-    @torch.no_grad()
     def _join_caches(self, caches: list[Cache]) -> None:
         layers = self._split_layers(caches)
         for (layer, shards), sizes in zip(layers, self._sizes([x.keys.shape[1] for x, _ in layers]), strict=True):
@@ -107,5 +105,5 @@ class Heads:
     def _join(self, tensor: Tensor, shard: Shard) -> Tensor:
         if not shard.is_split:
             return tensor
-        on_device = tensor.detach().to(self._group.device)  # an offloaded layer rests on the CPU
+        on_device = tensor.to(self._group.device)  # an offloaded layer rests on the CPU
         return joined(self._group, on_device, shard, 1).to(tensor.device)

@@ -16,13 +16,15 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_dsplugin.distributed import parcels
+from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError
 from hf_dsplugin.fast.checks import is_users_hook
-from hf_dsplugin.generation.activations import Activations, whole_gradients
+from hf_dsplugin.generation.activations import Activations
 from hf_dsplugin.generation.constants import is_users_code, own_forward
 from hf_dsplugin.generation.engine import Engine
+from hf_dsplugin.sharding.collectives import FromUser, ToUser
 from hf_dsplugin.sharding.layers import SlicedLinear, SummedLinear, called_as_whole
-from hf_dsplugin.sharding.scope import Scope, current_scope, entering
+from hf_dsplugin.sharding.scope import Scope, entering, is_shared
 from hf_dsplugin.sharding.sketch import Sketch, rounding, sketch
 
 _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -92,7 +94,7 @@ class _Site:
 
     def call(self, as_group: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A hook or another thread may call the module by itself."""
-        if current_scope(self._group) is Scope.SHARED:
+        if is_shared(self._group):
             return as_group(*args, **kwargs)
         return type(self._module)._call_impl(self._module, *args, **kwargs)
 
@@ -100,7 +102,7 @@ class _Site:
         module, group, activations = self._module, self._group, self._activations
         own, forward = own_forward(module), module.forward
         inputs, input_cuts = activations.join((args, kwargs), is_output=False)
-        visit, output_cuts = _Visit(inputs), []
+        visit, output_cuts = _Visit(group, inputs), []
 
         def between_hooks(*args: Any, **kwargs: Any) -> Any:
             nonlocal visit, output_cuts
@@ -114,7 +116,7 @@ class _Site:
                 else:
                     args, kwargs = activations.cut((args, kwargs), input_cuts)
                     output, output_cuts = activations.join(forward(*args, **kwargs), is_output=True)
-            visit = _Visit(output)
+            visit = _Visit(group, output)
             return visit.values
 
         args, kwargs = visit.values
@@ -157,20 +159,30 @@ class _Site:
             if count != len(leaves):
                 raise DisagreementError(f"A hook on {self._path} changes the number of values, so all ranks need it.")
             leaves = leaves if self._is_owner else [theirs.get(index, leaf) for index, leaf in enumerate(leaves)]
-        return tree_unflatten(whole_gradients(group, leaves, visit.first_node), structure)
+        return tree_unflatten(visit.leave(leaves), structure)
 
 
 class _Visit:
     """Values on their way through hooks, which get copies, so that a change in place shows."""
 
-    def __init__(self, values: Any) -> None:
-        self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    def __init__(self, group: Group, values: Any) -> None:
+        self._group, self._first = group, torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
         self._originals, structure = tree_flatten(values)
-        copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self._originals]
+        copies = [self._copy(leaf) if isinstance(leaf, Tensor) else leaf for leaf in self._originals]
         self.values = tree_unflatten(copies, structure)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return ToUser.apply(tensor, self._group) if _is_followed(tensor) else tensor.clone()
+
+    def leave(self, leaves: list[Any]) -> list[Any]:
+        return [FromUser.apply(leaf, self._group, self._first) if _is_followed(leaf) else leaf for leaf in leaves]
 
     def is_changed(self, leaves: list[Any]) -> bool:
         return len(leaves) != len(self._originals) or not all(map(_is_same, leaves, self._originals))
+
+
+def _is_followed(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def _is_same(now: Any, before: Any) -> bool:

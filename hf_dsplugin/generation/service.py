@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.checkpoint import _StopRecomputationError
 
 from hf_dsplugin.distributed.following import refuse_other_business
 from hf_dsplugin.distributed.group import Group
@@ -62,7 +63,10 @@ class Service:
             request = make_request()
             digest = "" if request.is_empty else fingerprint(request.identity())
             offer = Offer(request.model, request.batchable, digest)
-            return self.serve(self._group.meet([offer, request.need]), request)
+            result = self.serve(self._group.meet([offer, request.need]), request)
+        if isinstance(result, _StopRecomputationError):
+            raise result
+        return result
 
     def serve(self, offers: list[Any], request: Request | None = None) -> Any:
         refuse_other_business(self._group, offers)
@@ -127,7 +131,10 @@ class Service:
         ):
             if mode.has_dropout:
                 stack.enter_context(dropout.aligned(group.device, int(torch.randint(1 << 62, (), device="cpu"))))
-            result = engine.run(request, turns.Turn(group, members, has_own_processors))
+            try:
+                result = engine.run(request, turns.Turn(group, members, has_own_processors))
+            except _StopRecomputationError as stop:  # no fault: a checkpoint around the model has all that it needs
+                return stop
             if "ds_whole" in vars(module := engine.module(request.path)):  # attention, called by itself
                 result = Activations(engine, module).join(result, is_output=True)[0]
         if group.rank in members:  # only now, as a hook may have made a call of its own

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from hf_dsplugin.errors import SettingError, UnsupportedError
 from hf_dsplugin.integrations import schedules
+from hf_dsplugin.integrations.autograd import watch_training
 from hf_dsplugin.integrations.from_pretrained import plugin_for
 from hf_dsplugin.integrations.loaders import prepare_loader
 from hf_dsplugin.integrations.matching import check_layout, check_loaded_with
@@ -126,7 +127,7 @@ class _Preparing:
         with replaced(self, _ds_hides_layout=True):
             prepared = stock(model, device_placement, evaluation_mode=True)  # everything but DDP
         if not evaluation_mode and replicas.world.size > 1:
-            optimizers.watch_steps()
+            watch_training()
             replicate(model, replicas)
         return prepared
 

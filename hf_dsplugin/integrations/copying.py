@@ -8,8 +8,8 @@ from typing import Any
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.service import service_of
+from hf_dsplugin.integrations.autograd import watch_training
 from hf_dsplugin.sharding.mixins import copying_model, shallow_copy, stock_state, unmixed
-from hf_dsplugin.training.optimizers import watch_steps
 from hf_dsplugin.training.placement import sharded_engines
 
 
@@ -18,7 +18,7 @@ def attach(model: Any, engine: Engine) -> None:
     model.ds_engine = service_of(engine.group).engines[engine.number] = engine
     if engine.group.size > 1 or engine.pager:
         sharded_engines.add(engine)
-        watch_steps()
+        watch_training()
 
 
 class Copyable:

@@ -16,7 +16,7 @@ from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.sharding.layers import SplitLayer
 from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.scope import Scope, current_scope
-from hf_dsplugin.training.backward import differentiably
+from hf_dsplugin.training.forwards import differentiably, recorded_at
 
 
 def is_shared_call(engine: Engine) -> bool:
@@ -27,6 +27,12 @@ def is_shared_call(engine: Engine) -> bool:
             "A logits processor, stopping criterion or streamer can't call a model that is split over the same ranks."
         )
     return scope is Scope.SHARED
+
+
+def _is_checkpointed(engine: Engine) -> bool:
+    """Whether backward is running a layer again for the model's own checkpointing, and not for the user's."""
+    is_backward = current_scope(engine.group) is Scope.BACKWARD
+    return is_backward and recorded_at(torch._C._current_autograd_node()) is not None
 
 
 def guard(engine: Engine) -> None:
@@ -46,12 +52,12 @@ def _entry_point(base: Any) -> type:
         if engine.group.size == 1:
             run = partial(base.forward, self)
             if not engine.pager.is_open():
-                run = partial(differentiably, engine, self, run)
+                run = partial(differentiably, engine, run)
             with engine.weights(0):
                 return _run_even_if_empty(run, args, kwargs)
-        if is_shared_call(engine):
+        if is_shared_call(engine) or (not isinstance(self, PreTrainedModel) and _is_checkpointed(engine)):
             return base.forward(self, *args, **kwargs)
-        run = partial(differentiably, engine, self, partial(_submit, self))
+        run = partial(differentiably, engine, partial(_submit, self))
         return _run_even_if_empty(run, args, kwargs) if isinstance(self, PreTrainedModel) else run(*args, **kwargs)
 
     return type("EntryPoint", (), {"forward": torch.compiler.disable(forward)})  # it can't trace an agreement

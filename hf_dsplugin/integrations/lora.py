@@ -33,7 +33,7 @@ from hf_dsplugin.sharding.collectives import summed
 from hf_dsplugin.sharding.dropout import diverge, realign
 from hf_dsplugin.sharding.layers import GatheredLinear, SlicedLinear, SplitEmbedding, SummedLinear
 from hf_dsplugin.sharding.mixins import mix_in
-from hf_dsplugin.sharding.scope import Scope, current_scope
+from hf_dsplugin.sharding.scope import is_shared
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.sharding.tensor.sharded import full_tensor
 from hf_dsplugin.training.placement import engines_in, sharded_engines
@@ -108,14 +108,14 @@ class _Factor(nn.Module):
 
 class _ByInputs(_Factor):
     def forward(self, x: Tensor) -> Tensor:
-        if current_scope(self.group) is not Scope.SHARED:  # the layer is called by itself
+        if not is_shared(self.group):  # the layer is called by itself
             return super().forward(x)
         return summed(self.group, F.linear(x, self.shard.cut(self.weight, 1)))
 
 
 class _ByOutputs(_Factor):
     def forward(self, x: Tensor) -> Tensor:
-        if current_scope(self.group) is not Scope.SHARED:
+        if not is_shared(self.group):
             return super().forward(x)
         diverge(self.group.rank)
         return F.linear(x, self.shard.cut(self.weight, 0))

@@ -17,13 +17,14 @@ from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.dropout import realign
 from hf_dsplugin.sharding.shard import Shard
 
-_in_backward: ContextVar[Group | None] = ContextVar("in_backward", default=None)
+_in_backward: ContextVar[tuple[Group, ...]] = ContextVar("in_backward", default=())
+shown_to_hooks: ContextVar[list[Any]] = ContextVar("shown_to_hooks")  # the `ToUser` nodes of the running forward
 
 
 def summed(group: Group, partial: Tensor) -> Tensor:
     """The sum of the ranks' tensors. It may overwrite `partial`."""
     realign()
-    return _Sum.apply(partial, group, True) if partial.requires_grad else group.all_reduce(partial.contiguous())
+    return _Sum.apply(partial, group) if partial.requires_grad else group.all_reduce(partial.contiguous())
 
 
 def joined(group: Group, part: Tensor, shard: Shard, dim: int) -> Tensor:
@@ -33,43 +34,63 @@ def joined(group: Group, part: Tensor, shard: Shard, dim: int) -> Tensor:
     return shard.join(_Stack.apply(padded, group) if part.requires_grad else group.all_gather(padded), dim)
 
 
-def with_summed_gradient(group: Group, whole: Tensor) -> Tensor:
-    """A copy, through which each rank's part of the gradient comes back as all of it."""
-    return _Sum.apply(whole, group, False)
+def sum_parts(group: Group, gradient: Tensor) -> Tensor:
+    """In backward: the whole of a gradient that each rank has a part of."""
+    return _checked(group).all_reduce(gradient.clone(memory_format=torch.contiguous_format))
 
 
 @contextlib.contextmanager
 def running_backward(group: Group) -> Iterator[None]:
     """Says that every rank of the group is in the same backward, inside a call."""
-    token = _in_backward.set(group)
+    token = _in_backward.set((*_in_backward.get(), group))
     try:
         yield
     finally:
         _in_backward.reset(token)
 
 
-def is_in_backward(group: Group) -> bool:
-    return _in_backward.get() is group
-
-
 def _checked(group: Group) -> Group:
-    if not is_in_backward(group):
-        raise UnsupportedError(
-            "With tp_size > 1, backward must start from what the model returned, not from an activation that a hook "
-            "kept. Pass output_hidden_states=True."
-        )
+    if group not in _in_backward.get():
+        raise UnsupportedError("With tp_size > 1, backward must start from torch.autograd.backward or grad.")
     return group
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: Group, sums: bool) -> Tensor:
-        ctx.group, total = group, partial.clone(memory_format=torch.contiguous_format)
-        return group.all_reduce(total) if sums else total
+    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.all_reduce(partial.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return sum_parts(ctx.group, gradients[0]), None
+
+
+class ToUser(torch.autograd.Function):
+    """A copy for the user's hook. It gets the whole gradient, and hands on an equal part."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
+        ctx.size = group.size
+        shown_to_hooks.get([]).append(ctx)
+        return whole.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] / ctx.size, None
+
+
+class FromUser(torch.autograd.Function):
+    """What hooks have left. Their nodes start at the sequence number `first`."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: Group, first: int) -> Tensor:
+        ctx.group, ctx.first = group, first
+        return whole.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _checked(ctx.group).all_reduce(gradients[0].clone(memory_format=torch.contiguous_format)), None, None
+        return sum_parts(ctx.group, gradients[0]), None, None
 
 
 class _Stack(torch.autograd.Function):

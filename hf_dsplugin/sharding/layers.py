@@ -15,7 +15,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RequestError
 from hf_dsplugin.sharding.collectives import joined, summed
 from hf_dsplugin.sharding.dropout import diverge
-from hf_dsplugin.sharding.scope import Scope, current_scope
+from hf_dsplugin.sharding.scope import is_shared
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.sharding.tensor.sharded import own_slice
 
@@ -63,7 +63,7 @@ def on_slices(base: Any, method: str) -> type:
 
     @wraps(getattr(base, method))
     def compute(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_by_itself = method == "forward" and current_scope(self.ds_group) is not Scope.SHARED  # so with whole inputs
+        is_by_itself = method == "forward" and not is_shared(self.ds_group)  # so with whole inputs
         with contextlib.nullcontext() if is_by_itself else computing(self):
             return getattr(base, method)(self, *args, **kwargs)
 

@@ -11,6 +11,7 @@ from hf_dsplugin.distributed.group import Group
 class Scope(Enum):
     OUTSIDE = auto()  # a call is a new request, for the group to agree on
     SHARED = auto()  # every rank runs this code on the same values: a call just computes
+    BACKWARD = auto()  # the same for a layer, which checkpointing runs again; a whole model is a new request
     PRIVATE = auto()  # a processor, criterion or streamer of this rank alone: the others can't follow a call
 
 
@@ -19,6 +20,11 @@ _scopes: ContextVar[dict[Group, Scope]] = ContextVar("scopes")
 
 def current_scope(group: Group) -> Scope:
     return _scopes.get({}).get(group, Scope.OUTSIDE)
+
+
+def is_shared(group: Group) -> bool:
+    """Whether a layer is being run by the whole group, on slices."""
+    return current_scope(group) in (Scope.SHARED, Scope.BACKWARD)
 
 
 def set_scope(group: Group, scope: Scope) -> None:

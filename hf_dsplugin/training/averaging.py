@@ -1,7 +1,7 @@
 """Data parallelism for the parameters that every replica holds whole. ZeRO-3 reduces the others during backward."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Averager:
         self._watched = WeakIdKeyDictionary()
         self.is_due = False  # some gradients are still this replica's own
         self.is_paused = False  # by `no_sync`
-        self._backward = -1  # the latest that has been asked to end with an average
+        self.is_touched = False  # by the running backward
 
     def start_alike(self) -> None:
         """Collective. What the user has made or changed since the load may come from each rank's own seed."""
@@ -95,35 +95,11 @@ class Averager:
 
         def mark(parameter: Tensor) -> None:
             if averager := own():
-                averager._mark()
+                averager.is_due = averager.is_touched = True
 
         for parameter in self._ordinary():
             if parameter.requires_grad and (local := local_shard(parameter)) not in self._watched:
                 self._watched[local] = local.register_post_accumulate_grad_hook(mark)
-
-    def _mark(self) -> None:
-        self.is_due = True
-        if not self.is_paused and (backward := torch._C._current_graph_task_id()) != self._backward:
-            self._backward = backward
-            _after_backward(self.settle)
-
-
-def _after_backward(action: Callable[[], None]) -> None:
-    """When the outermost one ends: a sharded model, and reentrant checkpointing, each run one inside a node."""
-
-    def at_end() -> None:
-        if (outer := torch._C._current_autograd_node()) is None:
-            action()
-            return
-
-        def go_on(gradients: Any) -> None:
-            for handle in handles:
-                handle.remove()
-            _after_backward(action)
-
-        handles = [node.register_prehook(go_on) for node, _ in outer.next_functions if node is not None]
-
-    torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
 def replicate(model: nn.Module, replicas: Replicas) -> None:
@@ -135,6 +111,14 @@ def replicate(model: nn.Module, replicas: Replicas) -> None:
 
 def averager_of(model: nn.Module) -> Averager | None:
     return _averagers.get(getattr(model, "_orig_mod", model))
+
+
+def average_after_backward() -> None:
+    """Collective, for each prepared model that it has reached."""
+    for averager in _averagers.values():
+        is_touched, averager.is_touched = averager.is_touched, False
+        if is_touched and not averager.is_paused:
+            averager.settle()
 
 
 def settle_gradients(parameters: Iterable[Tensor]) -> None:

@@ -1,18 +1,16 @@
-"""Backward through a split or paged model, as one call of its ranks.
-
-To the caller's graph, a forward is a single node. That node's backward runs the model's own graph inside a call, so
-its collectives have a deadline, and a failure on one rank ends it on all.
-"""
+"""Backward through split or paged models, as one call of their ranks: its collectives have a deadline, and a failure
+on one rank ends it on all. The graph is the user's own, so any tensor in it has the gradient that stock would give."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from hf_dsplugin.distributed.buckets import sum_each
 from hf_dsplugin.distributed.following import together
@@ -20,189 +18,195 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.generation.engine import Engine
-from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.sharding import dropout
 from hf_dsplugin.sharding.collectives import running_backward
 from hf_dsplugin.sharding.scope import Scope, entering
 from hf_dsplugin.sharding.shard import Shard
-from hf_dsplugin.sharding.tensor.gradients import check_same_loss, pass_on
-from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, full_tensor, local_shard
+from hf_dsplugin.sharding.tensor.gradients import add_gradient, check_same_loss, pass_on
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
+from hf_dsplugin.training import forwards
+from hf_dsplugin.training.forwards import Recorded
+
+Entry = tuple[Any, Recorded, bool]
+
+_first_node: ContextVar[int | None] = ContextVar("first_node", default=None)  # that the running backward has made
 
 
-def differentiably(engine: Engine, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`forward` is a call of `module` from outside, which the ranks make together."""
-    args, kwargs = tree_map_only(ShardedTensor, full_tensor, (args, kwargs))  # such as some rows of the embedding
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    group = engine.group
-    arguments, structure = tree_flatten((args, kwargs))
-    inputs = {id(value): value for value in arguments if _is_followed(value)}
-    copies = {key: value.detach().requires_grad_() for key, value in inputs.items()}
-    args, kwargs = tree_unflatten([copies.get(id(value), value) for value in arguments], structure)
-    with engine.pager.recall.saving_notes() if engine.pager else contextlib.nullcontext():
-        output = forward(*args, **kwargs)
+@dataclass(frozen=True)
+class Backward:
+    """What `torch.autograd.backward` or `grad` asks of PyTorch's engine."""
 
-    values, structure = tree_flatten(output)
-    results = {id(value): value for value in values if _is_followed(value)}
-    if not results:
-        return output
-    edges = [get_gradient_edge(result) for result in results.values()]
-    found = (*module.parameters(), *(_leaves_under(edges) if group.size > 1 else ()))
-    sharded = [weight for weight in module.parameters() if isinstance(weight, ShardedTensor)]
-    slices = {id(weight.slice()) for weight in sharded if weight.store.placement.shard.is_split}
-    others = {id(leaf): leaf for leaf in found if leaf.requires_grad and id(leaf) not in slices}
-    leaves = {id(copy): copy for copy in copies.values()} | others
-    graph = _Graph(
-        engine,
-        edges,
-        list(leaves.values()),
-        len(copies),
-        service_of(group).latest if group.size > 1 else None,
-    )
-    sources = [*inputs.values(), *graph.leaves[len(copies) :], torch.empty(0, requires_grad=True)]
-    attached = dict(zip(results, _Boundary.apply(graph, list(results.values()), *sources), strict=True))
-    return tree_unflatten([attached.get(id(value), value) for value in values], structure)
+    engine: Callable[..., Any]
+    roots: Sequence[Any]  # tensors, or their edges
+    gradients: Sequence[Any]
+    keeps_graph: bool
+    creates_graph: bool
+    inputs: Sequence[Any]
+    allows_unused: bool
+    accumulates: bool  # into `.grad`; otherwise it returns the gradients of `inputs`
+
+    def run(self) -> Any:
+        given = self.roots, self.gradients, self.keeps_graph, self.creates_graph, tuple(self.inputs)
+        return self.engine(*given, allow_unreachable=self.allows_unused, accumulate_grad=self.accumulates)
+
+    def edges(self) -> list[GradientEdge]:
+        roots = (root for root in self.roots if isinstance(root, GradientEdge) or root.requires_grad)
+        return [root if isinstance(root, GradientEdge) else get_gradient_edge(root) for root in roots]
 
 
-def _is_followed(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+def run_backward(backward: Backward) -> Any:
+    if (first := _first_node.get()) is not None:
+        _mark_checkpointed(backward, first)
+        return backward.run()
+    entries = list(forwards.entries_under(edge.node for edge in backward.edges()))
+    if not entries:
+        return backward.run()
+    if backward.creates_graph:
+        raise UnsupportedError("create_graph=True is not supported with tp_size > 1, zero_stage=3 or offload.")
+    token = _first_node.set(forwards.next_node())
+    try:
+        found, late = _as_a_call(backward, entries)
+    finally:
+        _first_node.reset(token)
+    if late:  # through autograd, so that hooks see each gradient once, and whole
+        leaves, gradients = zip(*late, strict=True)
+        replace(backward, roots=leaves, gradients=gradients, inputs=()).run()
+    return found
 
 
-def _leaves_under(edges: Iterable[GradientEdge]) -> Iterator[Tensor]:
-    """Not all are parameters of the module: a hook may add a vector of its own, and a prefix comes inside a cache."""
-    nodes: list[Any] = [edge.node for edge in edges]
-    seen = set(nodes)
-    for node in nodes:
-        if isinstance(getattr(node, "graph", None), _Graph):
-            raise UnsupportedError(
-                "With tp_size > 1, the result of one forward can enter another only as an argument that is a tensor. "
-                "Detach it, or use torch.no_grad()."
+def _mark_checkpointed(backward: Backward, first: int) -> None:
+    """Reentrant checkpointing has run some layers again, inside a node, and now makes a backward of its own."""
+    node: Any = torch._C._current_autograd_node()
+    if (recorded := forwards.recorded_at(node)) and recorded.turn and hasattr(node, "run_function"):
+        forwards.mark(Recorded(recorded.engine, recorded.turn), backward.edges(), first, node.saved_tensors)
+
+
+def _as_a_call(backward: Backward, entries: list[Entry]) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    """Gives PyTorch's result, and the gradients that have yet to be added to their leaves'."""
+    records = list(dict.fromkeys(recorded for _, recorded, _ in entries))
+    engines = sorted({recorded.engine for recorded in records}, key=lambda engine: engine.number)
+    groups = list(dict.fromkeys(engine.group for engine in engines if engine.group.size > 1))
+    leaves = _leaves_of(engines, records)
+    asked = [leaf for leaf in backward.inputs if isinstance(leaf, Tensor) and leaf.is_leaf]
+    apart = [leaf for leaf in leaves if _hooks_of(leaf)] if backward.accumulates else asked
+    widened, unasked = _reaching_layers(backward, asked)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(forwards.collected.reset, forwards.collected.set({group: {} for group in groups}))
+        for engine in engines:
+            stack.enter_context(engine.together())
+        for group in groups:
+            stack.enter_context(_with_peers(group, [entry for entry in entries if entry[1].engine.group is group]))
+        stack.enter_context(_set_apart([*apart, *unasked]))
+        with contextlib.ExitStack() as sessions, torch.autograd.set_multithreading_enabled(False):  # the call's thread
+            for engine in engines:
+                sessions.enter_context(engine.weights(0))
+                sessions.enter_context(_paging(engine))
+            found = widened.run()
+            for target, gradient in zip(widened.inputs, found or (), strict=False):
+                if gradient is not None and isinstance(target, Tensor) and target.is_leaf:
+                    add_gradient(target, gradient)
+            for group in groups:
+                _sum_collected(group, asked if backward.inputs else leaves, takes_others=not backward.inputs)
+        totals = {id(leaf): leaf.grad for leaf in apart}
+
+    if backward.accumulates:
+        return found, [(leaf, total) for leaf in apart if (total := totals[id(leaf)]) is not None]
+    found = tuple(totals.get(id(target), own) for target, own in zip(backward.inputs, found, strict=False))
+    if not backward.allows_unused and any(gradient is None for gradient in found):
+        raise RuntimeError("One of the differentiated Tensors was not used in the graph. Set allow_unused=True.")
+    return found, []
+
+
+def _leaves_of(engines: list[Engine], records: list[Recorded]) -> list[Tensor]:
+    """The models' weights, and what else their forwards have used. In the same order on every rank."""
+    weights = [weight for engine in engines for weight in engine.module().parameters()]
+    slices = {id(weight.store.memory) for weight in weights if isinstance(weight, ShardedTensor)}
+    found = (*weights, *(leaf for recorded in records for leaf in recorded.leaves))
+    return list({id(leaf): leaf for leaf in found if leaf.requires_grad and id(leaf) not in slices}.values())
+
+
+def _reaching_layers(backward: Backward, asked: list[Tensor]) -> tuple[Backward, list[Tensor]]:
+    """Layers compute with other leaves than a sharded weight itself, so a backward that asks for it must for those too.
+
+    One of them leads to all of a pager's weights. So this also gives the shares that must not keep a gradient.
+    """
+    weights: list[Any] = [leaf for leaf in asked if isinstance(leaf, ShardedTensor) and leaf.trains_locally]
+    slices = [own for weight in weights if (own := weight.slice()) is not weight]
+    pagers = {weight.store.pages.pager for weight in weights if weight.store.pages}
+    wanted = {weight.store.pages for weight in weights}
+    others = [pages for pager in pagers for pages in pager.pages.values() if pages not in wanted]
+    inputs = [*backward.inputs, *slices, *(pager.gradients.anchor for pager in pagers)]
+    unasked = [pages.share for pages in others if pages.dtype.is_floating_point]
+    return replace(backward, inputs=inputs, allows_unused=True), unasked
+
+
+@contextlib.contextmanager
+def _with_peers(group: Group, entries: list[Entry]) -> Iterator[None]:
+    records = list(dict.fromkeys(recorded for _, recorded, _ in entries))
+    turns = {recorded.engine: recorded.turn for recorded in records if recorded.turn}
+    with together(group, records[0].engine.timeout, "backward"), contextlib.ExitStack() as stack:
+        if not all(recorded.turn and recorded.turn.is_unanimous for recorded in records):
+            raise DisagreementError(
+                "For backward, the ranks of a TP group must give the model the same batch, as a data loader "
+                "from accelerator.prepare does."
             )
-        if (leaf := getattr(node, "variable", None)) is not None:
-            yield leaf
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-
-
-class _Boundary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, graph: "_Graph", results: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.graph = graph
-        ctx.set_materialize_grads(False)
-        return tuple(result.detach() for result in results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.graph.backward(gradients), None
-
-
-@dataclass
-class _Graph:
-    """What one forward recorded."""
-
-    engine: Engine
-    edges: list[GradientEdge]  # of its results
-    leaves: list[Tensor]  # in the place of its inputs; then the parameters
-    inputs: int
-    turn: Any  # how the TP group ran it
-
-    def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """For each leaf, what autograd has yet to add to its gradient."""
-        engine, group = self.engine, self.engine.group
-        is_whole_backward = torch.autograd._is_checkpoint_valid()  # not `autograd.grad`, which must change no `.grad`
-        # Most gradients are final as they come, and go straight into `.grad`.
-        apart = [
-            leaf
-            for index, leaf in enumerate(self.leaves)
-            if index < self.inputs or not is_whole_backward or _needs_sum(leaf, group) or _hooks_of(leaf)
-        ]
-        with engine.together(), self._with_peers(gradients), _set_apart(apart):
-            if torch.is_grad_enabled():
-                raise UnsupportedError("create_graph=True is not supported with tp_size > 1, zero_stage=3 or offload.")
-            with engine.weights(0), self._paging():
-                self._differentiate(gradients, None if is_whole_backward else self._inner_leaves())
-            found = {id(leaf): leaf.grad for leaf in apart}
-            partial = [(found[id(leaf)], _shard_of(leaf)) for leaf in apart if _needs_sum(leaf, group)]
-            _complete(group, [(local_shard(new), shard) for new, shard in partial if new is not None])
-        return [found.get(id(leaf)) for leaf in self.leaves]
-
-    @contextlib.contextmanager
-    def _with_peers(self, gradients: Sequence[Tensor | None]) -> Iterator[None]:
-        engine, group, turn = self.engine, self.engine.group, self.turn
-        if group.size == 1:
-            yield
-            return
-        with together(group, engine.timeout, "backward"), contextlib.ExitStack() as stack:
-            if not turn.is_unanimous:
-                raise DisagreementError(
-                    "For backward, the ranks of a TP group must give the model the same batch, as a data loader "
-                    "from accelerator.prepare does."
-                )
-            trainable = sum(parameter.requires_grad for parameter in engine.module().parameters())
-            followed = [gradient is not None for gradient in gradients]
-            facts = {"the forward": turn.number, "the outputs in the loss": followed, "trainable tensors": trainable}
-            group.channel.agree(facts)
-            check_same_loss(group, [gradient for gradient in gradients if gradient is not None])
-            # Activation checkpointing runs layers again, as they ran the first time.
-            stack.enter_context(entering(group, Scope.SHARED))
-            stack.enter_context(without_cudnn_attention())
+        if not all(takes_whole for _, _, takes_whole in entries):
+            raise UnsupportedError(
+                "With tp_size > 1, a loss can use what the model returns and what a hook sees, but not an activation "
+                "that was taken from inside a layer's forward."
+            )
+        group.channel.agree(
+            {
+                "the forward": sorted(recorded.turn.number for recorded in records if recorded.turn),
+                "the number of outputs in the loss": len(entries),
+                "trainable tensors": sum(p.requires_grad for engine in turns for p in engine.module().parameters()),
+            }
+        )
+        for node, _, _ in entries:
+            stack.enter_context(node.register_prehook(partial(check_same_loss, group)))
+        # Activation checkpointing runs layers again, as they ran the first time.
+        stack.enter_context(entering(group, Scope.BACKWARD))
+        stack.enter_context(without_cudnn_attention())
+        for engine, turn in turns.items():
             stack.enter_context(turn.mode.hooks.running_for(engine, range(group.size)))
-            if turn.mode.has_dropout:
-                stack.enter_context(dropout.aligned(group.device, 0))
-            with running_backward(group):
-                yield
-
-    def _paging(self) -> contextlib.AbstractContextManager[None]:
-        engine = self.engine
-        if engine.pager is None:
-            return contextlib.nullcontext()
-
-        def complete(collected: dict[str, Tensor]) -> None:
-            _complete(engine.group, [(new, engine.plan.tensors[name].shard) for name, new in collected.items()])
-
-        engine.pager.expect_backward()
-        return engine.pager.gradients.collecting(complete)
-
-    def _inner_leaves(self) -> list[Tensor]:
-        """All that a gradient must reach on its way to `leaves`. Weights on disk take none."""
-        pager = self.engine.pager
-        if pager and pager.settings.offload == "disk":
-            return [leaf for leaf in self.leaves if not isinstance(leaf, ShardedTensor)]
-        slices = [leaf.slice() for leaf in self.leaves if isinstance(leaf, ShardedTensor) and leaf.trains_locally]
-        return [*self.leaves, *slices, *([pager.gradients.anchor] if pager else [])]
-
-    def _differentiate(self, gradients: Sequence[Tensor | None], only: list[Tensor] | None) -> None:
-        size = self.engine.group.size
-        # Every rank has the whole gradient of what it was returned, and so carries an equal part of it.
-        given = [(edge, new) for edge, new in zip(self.edges, gradients, strict=True) if new is not None]
-        edges: Any = [edge for edge, _ in given]
-        parts = [new / size if size > 1 else new for _, new in given]
-        retains = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
-        with torch.autograd.set_multithreading_enabled(False):  # the call belongs to this thread
-            if only != []:
-                torch.autograd.backward(edges, parts, retains, inputs=only)
+        if any(turn.mode.has_dropout for turn in turns.values()):
+            stack.enter_context(dropout.aligned(group.device, 0))
+        with running_backward(group):
+            yield
 
 
-def _shard_of(leaf: Tensor) -> Shard:
-    is_weight = isinstance(leaf, ShardedTensor) and leaf.trains_locally
-    return leaf.store.placement.shard if is_weight else Shard(tuple(leaf.shape))  # type: ignore[attr-defined]
+def _paging(engine: Engine) -> contextlib.AbstractContextManager[None]:
+    if engine.pager is None:
+        return contextlib.nullcontext()
+
+    def complete(collected: dict[str, Tensor]) -> None:
+        _complete(engine.group, [(new, engine.plan.tensors[name].shard) for name, new in collected.items()])
+
+    engine.pager.expect_backward()
+    return engine.pager.gradients.collecting(complete)
 
 
-def _needs_sum(leaf: Tensor, group: Group) -> bool:
-    """Whether this rank gets only a part of some element's gradient. The pager sums a paged weight's on its way."""
-    return group.size > 1 and _shard_of(leaf).is_repeated and not (isinstance(leaf, ShardedTensor) and leaf.store.pages)
+def _sum_collected(group: Group, leaves: list[Tensor], takes_others: bool) -> None:
+    """Collective. In the order of `leaves`, as the ranks may have met them in different ones."""
+    collected = forwards.collected.get()[group]
+    slices = [leaf.store.memory for leaf in leaves if isinstance(leaf, ShardedTensor)]
+    keys = dict.fromkeys([*map(id, (*leaves, *slices)), *(collected if takes_others else ())])
+    found = [collected[key] for key in keys if key in collected]
+    group.channel.agree({"the number of tensors with a gradient": len(found)})
+    _complete(group, [(gradient, shard) for _, shard, gradient in found])
+    for leaf, _, gradient in found:
+        add_gradient(leaf, gradient)
 
 
 def _hooks_of(leaf: Tensor) -> list[tuple[dict[int, Any], int]]:
-    tables = (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)
+    tables = (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if leaf.is_leaf else ()
     return [(table, key) for table in tables if table for key, hook in table.items() if hook is not pass_on]
 
 
 @contextlib.contextmanager
 def _set_apart(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """Inside, `.grad` collects the new gradient alone, unseen by hooks. They see it whole, when autograd adds it."""
+    """Inside, `.grad` collects the new gradient alone, unseen by hooks."""
     before = [leaf.grad for leaf in leaves]
     slices = [leaf.store.memory for leaf in leaves if isinstance(leaf, ShardedTensor) and not leaf.store.pages]
     hooks = [(table, key, table.pop(key)) for leaf in (*leaves, *slices) for table, key in _hooks_of(leaf)]

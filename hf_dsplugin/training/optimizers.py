@@ -2,12 +2,10 @@
 their step runs on the local tensors."""
 
 from collections import ChainMap, defaultdict
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
@@ -20,13 +18,6 @@ from hf_dsplugin.training.placement import sharded_engines
 _ELEMENTWISE = ("AdamW", "Adam", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
 _TAKE_ADDRESSES = ("bitsandbytes", "apex", "deepspeed", "torchao")  # their kernels read a weight's memory
 _SETTINGS = (bool, int, float, str, tuple, Tensor)
-
-
-@cache
-def watch_steps() -> None:
-    """From the first model that needs it, so that a program which has none steps as in stock."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
 def check(optimizer: optim.Optimizer) -> None:
@@ -54,7 +45,7 @@ def _local(weight: Tensor) -> Tensor:
     return weight.store.pages.trained() if weight.store.pages else weight.store.local
 
 
-def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
+def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if hasattr(args[0], "ds_weights"):  # its step calls its parent's
         return None
     settle_gradients(parameters := parameters_of(optimizer))
@@ -64,6 +55,9 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
     sharded = [weight for weight in parameters if isinstance(weight, ShardedTensor) and weight.requires_grad]
     for weight in sharded:
         weight.store.before_write()
+        if weight.grad is not None:
+            weight.store.count_write()
+            torch.autograd.graph.increment_version(weight)
     _check_ranks_agree(optimizer, parameters, sharded)
     return ((_on_local_tensors(optimizer), *args[1:]), kwargs) if sharded and _is_elementwise(optimizer) else None
 
@@ -129,7 +123,7 @@ def _local_state(state: dict[str, Any], key: str, weight: Any, local: Tensor) ->
     return value.cpu() if local.is_cpu else value  # a step count belongs beside an offloaded share
 
 
-def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     twin = args[0]
     for weight, local in vars(twin).get("ds_weights", ()) if twin is not optimizer else ():
         for key, value in twin.state[local].items():

@@ -66,8 +66,14 @@ class Gatherer:
             refuse_other_business(self.group, offers)
             self._compare_histories()
         self.group.channel.patience = Patience.IDLE  # the others may generate for as long as they like
-        while self._round(None)[0]:
-            pass
+        self.pause(None)
+
+    def pause(self, name: str | None) -> None:
+        """Serves the others until they have all come to the same piece of common work, or with None, have finished."""
+        entries = self._round(name)[0]
+        while any(isinstance(entry, list) for entry in entries):
+            entries = self._round(name)[0]
+        refuse_other_business(self.group, entries)
 
     def _compare_histories(self) -> None:
         """Of every model, as each replica may call another. Only a call of one that differs is to fail."""
@@ -80,9 +86,10 @@ class Gatherer:
             except DisagreementError as error:
                 self._mixed[model] = str(error)
 
-    def _round(self, own: list[Any] | None) -> tuple[bool, Any]:
+    def _round(self, own: list[Any] | str | None) -> tuple[list[Any], Any]:
+        entries = self.group.channel.share(own)
         wanted: dict[tuple[int, int, bool], dict[str, None]] = {}
-        for model, index, names in filter(None, self.group.channel.share(own)):
+        for model, index, names in (entry for entry in entries if isinstance(entry, list)):
             wanted.setdefault((model, index, bool(names)), {}).update(dict.fromkeys(names))
         arrival = None
         for (model, index, reduces), names in wanted.items():
@@ -90,12 +97,12 @@ class Gatherer:
                 raise UnsupportedError("A rank calls a model that this rank has deleted, or has not copied.")
             if model in self._mixed:
                 raise DisagreementError(self._mixed[model])
-            is_own = own is not None and (own[0], own[1], bool(own[2])) == (model, index, reduces)
+            is_own = isinstance(own, list) and (own[0], own[1], bool(own[2])) == (model, index, reduces)
             if reduces:
                 holder.reduce(index, names, is_own)
             else:
                 arrival = holder.gather(index, is_own) or arrival
-        return bool(wanted), arrival
+        return entries, arrival
 
 
 @cache

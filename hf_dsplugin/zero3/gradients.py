@@ -31,6 +31,10 @@ class Gradients:
         self._collected: dict[str, Tensor] = {}  # views of the buffer
         self._in_flight: tuple[torch.cuda.Event, list[Tensor]] | None = None
 
+    @property
+    def is_collecting(self) -> bool:
+        return self._complete is not None
+
     @contextlib.contextmanager
     def collecting(self, complete: Completion | None = None) -> Iterator[None]:
         """Inside a session. Inside another such block, it adds nothing."""

@@ -29,7 +29,7 @@ class Pages:
     def __init__(self, pager: Pager, name: str, looks_up_sparsely: bool) -> None:
         self.pager, self.name, self.looks_up_sparsely = pager, name, looks_up_sparsely
         self.resident: Tensor | None = None
-        self.is_replaced = False
+        self.is_replaced, self.version = False, 0
         self.histories = pager.ledger.setdefault(name, {})
         self.dtype = self.stored_dtype = self.places[0][1].part.dtype
         shapes = [slot.part.shard.local_shape for _, slot in self.places]
@@ -115,6 +115,10 @@ class Pages:
     @property
     def gradient(self) -> Tensor | None:
         return self.share.grad if "share" in vars(self) else None
+
+    @property
+    def sums_repeats(self) -> bool:
+        return self.pager.gradients.is_collecting
 
     def before_write(self) -> None:
         if self.pager.is_open():

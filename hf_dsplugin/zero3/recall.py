@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -40,6 +41,9 @@ class Recall:
     def saving_notes(self) -> Iterator[None]:
         # Only the innermost hooks run, and the caller may have some, to keep activations on the host for one.
         outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+        if outer and outer[0].__module__ == torch.utils.checkpoint.__name__:  # it keeps nothing, and counts it all
+            yield
+            return
         pack_other, unpack_other = outer or (_with_version, _if_unchanged)
 
         def pack(tensor: Tensor) -> Any:

@@ -98,7 +98,11 @@ class PagedTensor(ShardedTensor):
         if autocasts and dtype not in (torch.float64, torch.int8) and torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
 
+        version = pages.version
+
         def fetch() -> Tensor:
+            if pages.version != version:
+                raise RuntimeError(f"{pages.name}, which backward needs, has been modified by an inplace operation.")
             return pages.fetch(piece).to(dtype)
 
         if self.requires_grad:

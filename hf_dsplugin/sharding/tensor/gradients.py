@@ -9,48 +9,51 @@ from torch import Tensor
 from hf_dsplugin.distributed.channel import name_ranks
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError
-from hf_dsplugin.sharding.collectives import is_in_backward
 from hf_dsplugin.sharding.sketch import ranks_that_differ, rounding, sketch
 from hf_dsplugin.sharding.tensor.view import ShardedView
 
 _slot: Any = torch._C.TensorBase.grad
 
 
-def check_same_loss(peers: Group, gradients: Sequence[Tensor]) -> None:
+def check_same_loss(peers: Group, gradients: Sequence[Tensor | None]) -> None:
     """Collective. Each rank trains its own slices, so with different losses they would train a mixture."""
-    if odd := ranks_that_differ(peers, sketch(gradients), rounding(gradients)):
+    given = [gradient for gradient in gradients if gradient is not None]
+    if odd := ranks_that_differ(peers, sketch(given), rounding(given)):
         raise DisagreementError(
             f"The loss on {name_ranks(odd)} has another gradient than on rank {peers.channel.ranks[0]}. The ranks of a "
             "TP group train one model, so they need the same labels and loss, and the same seed for what it draws."
         )
 
 
-@torch.no_grad()
-def pass_on(weight: Any) -> None:
-    """Collective, unless the gradient is already sharded. Runs after autograd has accumulated one."""
-    gradient, store, placement = _slot.__get__(weight), weight.store, weight.store.placement
+def pass_on(weight: Tensor) -> None:
+    """Runs after autograd has accumulated a gradient for a sharded weight."""
+    gradient = _slot.__get__(weight)
     _slot.__set__(weight, None)
-    if gradient is None:
+    if gradient is not None:
+        add_gradient(weight, gradient)
+
+
+@torch.no_grad()
+def add_gradient(leaf: Any, gradient: Tensor) -> None:
+    """Adds to a leaf's `.grad`. Collective if that is sharded, and the gradient is not."""
+    if not getattr(leaf, "trains_locally", False):
+        _accumulate(leaf, gradient)
         return
+    store, placement = leaf.store, leaf.store.placement
     if isinstance(gradient, ShardedView) and gradient.is_entire and gradient.store.placement == placement:
         _accumulate(store.local, gradient.store.local)
-        weight.grad.store.histories.update(gradient.store.histories)
+        leaf.grad.store.histories.update(gradient.store.histories)
         return
     if isinstance(gradient, ShardedView) or gradient.is_sparse:
-        gradient = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device).add_(gradient)
-
-    if (peers := placement.peers) and is_in_backward(peers):  # each rank has a part, and repeats are summed later
-        if placement.shard.is_split:
-            total = peers.all_reduce(gradient.clone(memory_format=torch.contiguous_format))
-            gradient = placement.slice_without_repeats(placement.shard.cut(total))
-    elif peers:
+        gradient = torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device).add_(gradient)
+    if peers := placement.peers:
         with placement.call(f"backward through {store.name}", [peers]):
             check_same_loss(peers, [gradient])
         gradient = placement.shard.cut(gradient)
-    if store.pages:
-        store.pages.add_gradient(gradient)
-    else:
+    if store.pages is None:
         _accumulate(store.local, gradient)
+    else:
+        store.pages.add_gradient(placement.slice_without_repeats(gradient) if store.pages.sums_repeats else gradient)
 
 
 def _accumulate(local: Tensor, gradient: Tensor) -> None:
@@ -58,5 +61,5 @@ def _accumulate(local: Tensor, gradient: Tensor) -> None:
         local.grad = gradient.to(local.device, copy=True, memory_format=torch.contiguous_format)
     else:
         local.grad.add_(gradient.to(local.device))
-    for hook in list((local._post_accumulate_grad_hooks or {}).values()):  # as if a layer had computed it
+    for hook in list((local._post_accumulate_grad_hooks or {}).values()):  # as if autograd had added it
         hook(local)

@@ -59,6 +59,8 @@ class Call:
         source = _listed(self.arguments.get("src"))
         for target in self.sharded(written=True):
             target.store.before_write(bool(source) and getattr(source[0], "dtype", None) == target.store.dtype)
+            if not target.is_data:
+                target.store.count_write()
 
     def returning_written(self, result: Any) -> Any:
         """An operation that writes returns its targets, if anything."""
@@ -110,11 +112,11 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _view(func: Any, base: ShardedView, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if base.is_entire and func.overloadpacket in (aten.detach, aten.alias):
-        return type(base).over(base.store)
+        return base.view_like(None)
     found = func(base.as_meta(), *args, **kwargs)
     if isinstance(found, Tensor):
-        return type(base).over(base.store, found)
-    return [type(base).over(base.store, each) for each in found]
+        return base.view_like(found)
+    return [base.view_like(each) for each in found]
 
 
 def _on_whole(call: Call) -> Any:
@@ -160,7 +162,7 @@ def _on_local(call: Call, known: dict[int, History]) -> Any:
 
     def local(tensor: Tensor) -> Tensor:
         if isinstance(tensor, ShardedView):
-            return tensor.store.local.detach().to(place)
+            return tensor.store.local.data.to(place)
         return (store.placement.cut(tensor.expand(shape)) if tensor.ndim else tensor).to(place)
 
     on_local = call.mapped(local)
@@ -168,7 +170,6 @@ def _on_local(call: Call, known: dict[int, History]) -> Any:
     result, histories = on_local.run(), _histories(call, known)
     for target in call.sharded(written=True):
         target.store.remember(histories)
-        torch.autograd.graph.increment_version(target.store.local)
     if _written(call.func):
         return call.returning_written(result)
 

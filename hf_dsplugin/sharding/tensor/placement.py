@@ -34,7 +34,10 @@ class Replicas(Protocol):
     group: Group
 
     def is_open(self) -> bool:
-        """Whether this thread is inside a model call, where they only serve each other blocks."""
+        """Whether this thread is inside a model call, where they serve each other blocks."""
+
+    def pause(self, name: str) -> None:
+        """Inside a model call. Serves blocks until every replica has come to this piece of common work."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,13 @@ class Placement:
     def call(self, name: str, groups: Sequence[Group]) -> contextlib.AbstractContextManager[None]:
         """A call that all the ranks of these groups make."""
         for group in groups:
-            is_serving = group is not self.peers and self.partition and self.partition.replicas.is_open()
-            if is_serving or current_scope(group) is Scope.PRIVATE:
+            if current_scope(group) is Scope.PRIVATE:
                 raise UnsupportedError(
                     f"The other ranks take part in {name}, which they can't in the middle of this model call. "
                     "Take the tensor's full_tensor() before it."
                 )
+            if group is not self.peers and self.partition and self.partition.replicas.is_open():
+                self.partition.replicas.pause(name)
         return all_together(groups, self.timeout, name)
 
     def cut(self, whole: Tensor) -> Tensor:
@@ -115,6 +119,8 @@ class Placement:
         return local if self._firsts is None else local.where(self._share_of(self._mask(local.device)), 0)
 
     def slice_without_repeats(self, own: Tensor) -> Tensor:
+        if self.peers and self.peers.rank and not self.shard.is_split:
+            return torch.zeros_like(own)
         return own if self._firsts is None else own.where(self._mask(own.device), 0)
 
     @cached_property

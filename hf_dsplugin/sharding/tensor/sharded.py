@@ -118,10 +118,18 @@ class ShardedTensor(ShardedView):
     def grad(self) -> None:
         self.grad = None
 
+    @property
+    def data(self) -> Tensor:
+        view = _native.data.__get__(self)
+        view.is_data = True
+        return view
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._rebind(value)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
-            self._rebind(value)
-        elif name == "requires_grad":
+        if name == "requires_grad":
             self.requires_grad_(value)
         elif name == "_is_param" and not self.trains_locally:  # `nn.Parameter(tensor)`
             self._become_parameter()
@@ -156,7 +164,7 @@ class ShardedTensor(ShardedView):
         old.leave_pages()
         new.dtype = value.dtype
         if new.pages:
-            local.detach().copy_(given.local)
+            local.data.copy_(given.local)
         else:
             local.data = given.local.detach()
             if local.grad is not None:
@@ -204,7 +212,10 @@ class ShardedTensor(ShardedView):
         return repr(self) if self.ndim else format(self.item(), spec)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy(force=force)
+        """A copy, so a write to it is an error rather than lost."""
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = False
+        return array
 
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]

@@ -24,6 +24,7 @@ class Pages(Protocol):
 
     resident: Tensor | None  # the slice, for the length of a call in which all weights fit
     histories: Histories
+    version: int  # counts the writes that autograd is to notice
     stored_dtype: torch.dtype  # it may be widened as it is fetched
 
     @property
@@ -35,6 +36,10 @@ class Pages(Protocol):
 
     @property
     def gradient(self) -> Tensor | None: ...
+
+    @property
+    def sums_repeats(self) -> bool:
+        """Whether the TP group will sum the gradient of each element that several of its ranks hold."""
 
     def read(self, spans: Sequence[range]) -> Tensor:
         """Collective. These elements of the flattened slice, back to back."""
@@ -99,6 +104,13 @@ class ShardedStorage:
         twin.histories = twin.pages.histories if twin.pages else dict(self.histories)
         twin.memory = None if twin.pages else self.local.detach().to(self.dtype, copy=True)
         return twin
+
+    def count_write(self) -> None:
+        """So that a backward which needs the old values fails, as in stock."""
+        if self.pages:
+            self.pages.version += 1
+        else:
+            torch.autograd.graph.increment_version(self.memory)
 
     def remember(self, histories: Histories) -> None:
         """In place, as ZeRO-3 has the same table."""
@@ -169,11 +181,10 @@ class ShardedStorage:
                         f"What is written to {self._describe(rows)} differs on {name_ranks(odd)} from rank "
                         f"{group.channel.ranks[0]}'s. These ranks hold parts of one tensor: seed them alike."
                     )
-        local, own = self.local.detach().view(-1), window.cut(values.view(window.shape)).reshape(-1)
+        local, own = self.local.data.view(-1), window.cut(values.view(window.shape)).reshape(-1)
         for span, piece in zip(spans, own.split(list(map(len, spans))), strict=True):
             for in_local, in_span in placement.overlaps(span):
                 local[in_local] = piece[in_span]
-        torch.autograd.graph.increment_version(self.local)
 
     def _join_shares(self, spans: Sequence[range]) -> Tensor:
         local, partition = self.local.detach().view(-1), self.placement.partition

@@ -12,6 +12,7 @@ from hf_dsplugin.sharding.tensor.storage import ShardedStorage
 class ShardedView(Tensor):
     store: ShardedStorage
     is_entire: bool  # it has the storage's own shape, order and dtype
+    is_data = False  # it comes from `.data`, whose writes autograd does not notice
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl  # so that `shape` and the like cost no more
 
@@ -25,6 +26,12 @@ class ShardedView(Tensor):
             view: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=store.device)  # type: ignore[misc]
         view.store = store
         view.is_entire = like is None or (like.shape == shape and like.is_contiguous() and dtype == store.dtype)
+        return view
+
+    def view_like(self, meta: Tensor | None) -> Self:
+        view = type(self).over(self.store, meta)
+        if self.is_data:
+            view.is_data = True
         return view
 
     def as_meta(self) -> Tensor:
