@@ -1,5 +1,6 @@
 """Reads one rank's slices into memory, quantizing them on the way if the plan says so."""
 
+import importlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -54,6 +55,11 @@ def _is_doubled(tensor: TensorPlan) -> bool:
     return isinstance(tensor.format, FourBit) and tensor.format.double
 
 
+def _needs_bitsandbytes(tensor: TensorPlan, source: Source) -> bool:
+    """To quantize the tensor now, or to multiply by it later."""
+    return isinstance(tensor.format, FourBit) or (tensor.format is not None and isinstance(source, Stored))
+
+
 def install(model: nn.Module, name: str, parts: Parts) -> None:
     path, _, own_name = name.rpartition(".")
     module = model.get_submodule(path)
@@ -67,6 +73,9 @@ def install(model: nn.Module, name: str, parts: Parts) -> None:
 class Loader:
     def __init__(self, plan: Plan, sources: Mapping[str, Source], group: Group, streamer: Streamer) -> None:
         self.plan, self.streamer, self._sources, self._group = plan, streamer, sources, group
+        if any(_needs_bitsandbytes(plan.tensors[name], source) for name, source in sources.items()):
+            # It registers its operators last. Threads that imported its submodules at once could call one too early.
+            importlib.import_module("bitsandbytes")
 
     def bytes_to_read(self) -> int:
         total = 0
