@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 import psutil
 import yaml
-from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.utils import convert_file_size_to_int
 
 from hf_dsplugin.errors import SettingError, unknown_name
@@ -43,10 +42,14 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "zero_stage": ("0 or 3", lambda v: type(v) is int and v in (0, 3)),
     "offload": ("None, 'cpu' or 'disk'", lambda v: v in (None, "cpu", "disk")),
     "max_memory": ("a positive size", lambda v: v is None or (type(v) in (int, str) and parse_size(v) > 0)),
-    "timeout": ("a positive number of seconds", lambda v: type(v) in (int, float) and 0 < v < math.inf),
+    "timeout": ("a positive number of seconds", lambda v: type(v) in (int, float, DefaultTimeout) and 0 < v < math.inf),
     "fast": ("True or False", lambda v: type(v) is bool),
     "quantization": (f"None or one of {', '.join(QUANTIZATIONS)}", lambda v: v in (None, *QUANTIZATIONS)),
 }
+
+
+class DefaultTimeout(int):
+    """A timeout that the user did not choose. It yields to `InitProcessGroupKwargs` and `ddp_timeout`."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Settings:
     zero_stage: int = 0
     offload: str | None = None
     max_memory: int | str | None = None
-    timeout: float = 600
+    timeout: float = DefaultTimeout(600)
     fast: bool = True
     quantization: str | None = None
 
@@ -123,8 +126,10 @@ def _own_launch_file() -> Path | None:
         return None
     with contextlib.suppress(psutil.Error, *_READ_ERRORS):
         if path := _launcher_file():
-            section = _read_document(path)["parallelism_config"]
-            if _role_from_launcher() or _MARKER_AS_TYPED.search(str(section)):
+            root = yaml.compose(_read_bytes(path), yaml.SafeLoader)  # which still has every copy of a repeated key
+            entries = root.value if isinstance(root, yaml.MappingNode) else []
+            sections = [yaml.serialize(section) for key, section in entries if key.value == "parallelism_config"]
+            if _role_from_launcher() or _MARKER_AS_TYPED.search(str(sections)):
                 return path
     return None
 
@@ -147,16 +152,35 @@ def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise SettingError(f"{path}: {error}") from None
 
 
-def _read_document(path: Path) -> dict[Any, Any]:
+class _RefusingRepeats(yaml.SafeLoader):
+    """PyYAML, and so Accelerate, would keep a repeated key's last value and drop the others."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise SettingError(f"{name} is repeated, on lines {lines[name]} and {line}. Keep one.")
+            lines[name] = line
+        return super().construct_mapping(node, deep)
+
+
+def _read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise SettingError(f"A launch file may have at most {MAX_FILE_BYTES} bytes.")
-    document = yaml.safe_load(path.read_bytes())
+    return path.read_bytes()
+
+
+def _read_document(path: Path) -> dict[Any, Any]:
+    document = yaml.load(_read_bytes(path), _RefusingRepeats)
     if not isinstance(document, dict) or not isinstance(section := document.get("parallelism_config") or {}, dict):
         raise SettingError("The file, and `parallelism_config` in it, must hold `key: value` lines.")
     return document | {"parallelism_config": section}
 
 
 def _sizes_and_role(document: Mapping[Any, Any]) -> tuple[dict[str, Any], str]:
+    from accelerate.commands.config.config_args import ClusterConfig  # not public, so no import may depend on it
+
     section = document["parallelism_config"]
     _refuse_unknown_keys(document, [field.name for field in fields(ClusterConfig)])
     _refuse_unknown_keys(section, [*_SIZES, "role"])

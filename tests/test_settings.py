@@ -168,6 +168,8 @@ def test_sections(write, section, settings):
         (FILE.replace("quantization", "quantisation"), "mean 'quantization'"),
         (FILE.replace("=30", ""), "timeout must be"),
         (FILE.replace("timeout=30", "tp_size=4"), "also makes it 2"),
+        (FILE + "parallelism_config:\n  role: dsplugin", "parallelism_config is repeated, on lines 3 and 7"),
+        (FILE + "  'role': dsplugin", "role is repeated"),
     ],
     ids=lambda value: value[-30:],
 )
@@ -222,6 +224,8 @@ def test_a_size_of_one_is_not_an_absent_size(launch, line, tp_size):
         ("tp_size", "tp_sise", "dsplugin", "mean 'parallelism_config_tp_size'"),
         ("role", "rol", "default", "mean 'role'"),
         ("dsplugin", "ds-plugin", "ds-plugin", "role must read"),
+        ("distributed_type", "parallelism_config:\ndistributed_type", "dsplugin", "is repeated"),
+        ('=30"', '=30"\nparallelism_config:\n  parallelism_config_tp_size: 2', "default", "is repeated"),
     ],
 )
 def test_what_the_launcher_drops_is_refused(launch, right, wrong, role, cause):
