@@ -9,6 +9,7 @@ from transformers.utils import cached_file
 
 from hf_dsplugin.distributed import rendezvous
 from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.distributed.waiting import timeout_in_force
 from hf_dsplugin.distributed.world import World, join
 from hf_dsplugin.errors import SettingError
 from hf_dsplugin.generation.main_rank import run_on_main
@@ -25,7 +26,7 @@ class DSPlugin:
         zero_stage: 3 also partitions the weights across the replicas.
         offload: "cpu" or "disk": where the weights rest between calls, and during one if they exceed the budget.
         max_memory: Each rank's budget, in bytes or as text such as "22GiB". By default, what its device has free.
-        timeout: Seconds to wait for an absent rank. By default 600.
+        timeout: Seconds to wait for a rank that makes no progress. By default Accelerate's or Trainer's, or else 600.
         fast: False always runs the model's own forward.
         quantization: "int8", "nf4" or "fp4": short for a `quantization_config`, for use in launch files.
     """
@@ -69,6 +70,10 @@ class DSPlugin:
     def tp_size(self) -> int | Literal["auto"]:
         """Stays "auto" until the first model is loaded."""
         return self._tp_size or "auto"
+
+    @property
+    def timeout(self) -> float:
+        return timeout_in_force(self.settings.timeout)
 
     @property
     def tp_rank(self) -> int:

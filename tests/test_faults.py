@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from hf_dsplugin import DSPlugin, DSPluginError
-from hf_dsplugin.distributed import channel
+from hf_dsplugin.distributed import waiting
 from hf_dsplugin.distributed.backends import Nccl
 from tests.callables import Boom, Explode, Favour, Recorder, StopAt
 from tests.models import (
@@ -146,7 +146,7 @@ def _impatient_model(timeout):
 def test_an_absent_rank(rank, comes_late):
     model, warnings = _impatient_model(2), _warnings()
     if rank == 0:
-        with patch.object(channel, "LOG_AFTER_SECONDS", 1):
+        with patch.object(waiting, "LOG_AFTER_SECONDS", 1):
             assert_fails(lambda: model.generate(**prompts(3), max_new_tokens=2), DSPluginError, "rank 1.*run_on_main")
         assert "has waited 1 s for rank 1" in warnings[0]
     dist.barrier()

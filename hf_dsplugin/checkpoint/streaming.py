@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hf_dsplugin.checkpoint.stored import OpenFile, Stored
+from hf_dsplugin.distributed import progress
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ class Streamer:
         self._threads = min(most, max(2, (os.cpu_count() or 1) // ranks_on_host))
         # Quantizing a piece takes dozens of calls, and with small ones many threads would queue for the interpreter.
         self._piece_bytes = PIECE_BYTES * (2 if quantizes and self._threads > 4 else 1)
-        self._pool = ThreadPoolExecutor(self._threads, "dsplugin-load", _prepare_thread, (device,))
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: a forked worker has none of its parent's threads
         self._local = threading.local()
 
     @contextlib.contextmanager
@@ -82,7 +83,11 @@ class Streamer:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # our streams may be handed memory that earlier work still uses
         moved: deque[int] = deque()
-        working = {self._pool.submit(self._work, pieces, moved) for _ in range(min(self._threads, len(pieces)))}
+        if (pool := self._pools.get(pid := os.getpid())) is None:
+            pool = self._pools[pid] = ThreadPoolExecutor(
+                self._threads, "dsplugin-load", _prepare_thread, (self._device,)
+            )
+        working = {pool.submit(self._work, pieces, moved) for _ in range(min(self._threads, len(pieces)))}
         try:
             while working:
                 finished, working = wait(working, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -108,6 +113,7 @@ class Streamer:
                     stored.read(rows, transfer.columns, raw, opened)
                     self._deliver(values, target, piece)
                 moved.append(len(rows) * transfer.row_bytes)
+                progress.advance()
 
     def _buffer_for(self, dtype: torch.dtype, rows: int, row_bytes: int) -> tuple[np.ndarray, Tensor]:
         """This thread's, as rows of bytes and of values."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_dsplugin.checkpoint.stored import DTYPES
+from hf_dsplugin.distributed import progress
 from hf_dsplugin.errors import CheckpointError
 
 Layout = Mapping[str, Tensor]  # only their shapes and dtypes count, so they may be on the meta device
@@ -27,6 +28,7 @@ def write_safetensors(files: Mapping[Path, Layout], tensors: Iterable[tuple[str,
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        progress.advance()
     if pending:
         raise CheckpointError(f"{next(iter(pending))} went missing while the model was being saved.")
 

@@ -6,6 +6,7 @@ import typer
 from huggingface_hub.errors import HTTPError
 
 from hf_dsplugin.cli import card, doctor, generate, init, plan, profile
+from hf_dsplugin.distributed import launchers
 from hf_dsplugin.errors import DSPluginError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ for command in (generate.generate, plan.plan, init.init, card.card, doctor.docto
 
 def main() -> None:
     try:
+        launchers.adopt_variables()
         app()
     except (DSPluginError, OSError, ValueError) as error:  # the last two: Transformers, on a wrong name or setting
         sys.exit(f"Error: {error}")

@@ -1,11 +1,8 @@
 """gloo and NCCL communicators that belong to us alone, so that one can be thrown away after a fault."""
 
 import contextlib
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,30 +12,7 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 
 from hf_dsplugin.distributed.channel import Channel
 
-T = TypeVar("T")
-
 _NO_TIMEOUT = timedelta(days=20)  # the channel keeps the deadline, and names the rank
-
-
-def in_background(blocking: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one doesn't keep the process from exiting."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(blocking())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True, name="dsplugin-background").start()
-    return result
-
-
-def _interruptibly(channel: Channel, blocking: Callable[[], T]) -> T:
-    """Runs a call that blocks in C++ on another thread, so that a fault or Ctrl-C still ends the wait."""
-    result = in_background(blocking)
-    channel.wait_until(result.done)
-    return result.result()
 
 
 class Gloo:
@@ -46,7 +20,7 @@ class Gloo:
         self._channel = channel
         rank, size = channel.ranks.index(channel.rank), len(channel.ranks)
         self._rank = rank
-        self._backend: Any = _interruptibly(channel, lambda: dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT))
+        self._backend: Any = channel.wait_for(lambda: dist.ProcessGroupGloo(store, rank, size, _NO_TIMEOUT))
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._finish(self._backend.allreduce([tensor]))
@@ -86,7 +60,7 @@ class Nccl:
             with torch.cuda.device(device):
                 self.all_reduce(torch.zeros(1, device=device))
 
-        _interruptibly(channel, connect)
+        channel.wait_for(connect)
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._backend.allreduce([tensor], self._reduce)

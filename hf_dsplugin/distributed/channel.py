@@ -6,49 +6,42 @@ and every wait on the others raises it. Messages carry their call's number, so n
 """
 
 import json
-import logging
 import os
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
-from hf_dsplugin.distributed import timeline
+from hf_dsplugin.distributed import progress, timeline, waiting
 from hf_dsplugin.distributed.links import Header, Link
-from hf_dsplugin.errors import DisagreementError, RankError
+from hf_dsplugin.distributed.progress import Idle
+from hf_dsplugin.distributed.waiting import Deadline, Missing, Patience, name_ranks
+from hf_dsplugin.errors import DisagreementError, RankError, UnsupportedError
 
-logger = logging.getLogger("hf_dsplugin")
+T = TypeVar("T")
 
-LOG_AFTER_SECONDS = 30.0
 _REJOIN_SECONDS = 2.0
-_SPIN_SECONDS = 0.05
-
-
-class Patience(Enum):
-    """How long a rank waits for a peer that is behind it but alive. A silent peer gets `timeout` in every case."""
-
-    TIMEOUT = auto()
-    UNLIMITED = auto()  # and says for whom it waits: a download may take hours
-    IDLE = auto()  # and says nothing: waiting is its job
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    names = [str(rank) for rank in ranks]
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names)}"
+_SHORTEST_SILENCE = 1.0  # seconds: several heartbeats
+_ALL_MUST_CALL = "Every rank must make each call, or use plugin.run_on_main."
 
 
 class Channel:
-    def __init__(self, name: str, rank: int, ranks: tuple[int, ...], links: Mapping[int, Link]) -> None:
+    """The calls and messages of one set of ranks. `idle` is by rank, and the job's heartbeats keep it current."""
+
+    def __init__(
+        self, name: str, rank: int, ranks: tuple[int, ...], links: Mapping[int, Link], idle: Sequence[Idle] = ()
+    ) -> None:
         self.name, self.rank, self.ranks = name, rank, ranks
         self.number = 0  # of the current or latest call
         self.patience = Patience.TIMEOUT
         self.lost: dict[int, str] = {}  # ranks that left for good, and how
         self.given_up: list[int] = []  # ranks that this one stopped waiting for, in the latest call
-        self.on_stuck: Callable[[], None] = lambda: None  # frees a thread that a faulted collective blocks
+        self.awaited: list[int] = []  # ranks that this one has been waiting for since the last heartbeat
+        self.is_polling = False  # whether a thread is in `wait_until`
+        self.on_stuck: Callable[[], None] | None = None  # on a GPU: frees a thread that a faulted collective blocks
 
         self._links = {peer: links[peer] for peer in ranks if peer != rank}
+        self._idle, self._pid = idle, os.getpid()
         self._turn = threading.RLock()
         self._changed = threading.Condition()
         self._open = False
@@ -62,34 +55,42 @@ class Channel:
         self._positions = dict.fromkeys(self._links, (0, 0))  # each peer's call and step
         self._finished = dict.fromkeys(self._links, 0)  # the last call that each peer completed
         self._watched = (0, 0)
-        self._stalled = 0.0
+        self._deadline = Deadline(rank, 0)
 
     @property
     def position(self) -> str:
         """Names the latest exchange or collective, in the same way on every rank."""
         return f"{self.name}/{self.number}/{self._step}"
 
+    @property
+    def waits_for_work(self) -> bool:
+        """Whether the open call needs to know which ranks are using the CPU or the disk."""
+        return self._open and self.patience is Patience.WORK
+
     @contextmanager
     def call(self, timeout: float, patience: Patience = Patience.TIMEOUT) -> Iterator[None]:
         """Threads take turns. A call inside a call is part of the outer one."""
-        with self._turn:
-            if self._open:
-                yield
-                return
-            try:
+        self._take_turn(timeout)
+        is_outermost = not self._open
+        try:
+            if is_outermost:
                 self._begin(timeout, patience)
-                yield
+            yield
+            if is_outermost:
                 self.exchange(b"", closing=True)
-            except BaseException as error:
+        except BaseException as error:
+            if is_outermost:
                 self.fail_with(error)
-                raise
-            finally:
-                self._open = False
+            raise
+        finally:
+            self._open = not is_outermost
+            self._turn.release()
 
     def exchange(self, payload: bytes, closing: bool = False) -> list[bytes]:
         """Every rank's payload, in rank order."""
         if not self._links:
             return [payload]
+        progress.advance()
         self._step += 1
         self._round += 1
         start = timeline.now()
@@ -98,11 +99,9 @@ class Channel:
             self._unsent += len(self._links)
             self._broadcast({"round": self._round, "closing": closing}, payload, self._count_sent)
             self._inbox[self.number, self._round, self.rank] = payload
-            while not all(key in self._inbox for key in keys):
-                self.check()
-                self._changed.wait()
+            waiting.wait_until(lambda: all(key in self._inbox for key in keys), self.check, self._changed.wait)
             # A CUDA call may next wait for a peer with the interpreter locked, and no other thread could send then.
-            self._changed.wait_for(lambda: not self._unsent or self.number in self._faults)
+            waiting.wait_until(lambda: not self._unsent or self.number in self._faults, self.check, self._changed.wait)
             if start:
                 timeline.met(start, "messages", self.position, timeline.Traffic())
             return [self._inbox.pop(key) for key in keys]
@@ -127,6 +126,7 @@ class Channel:
     def advance(self) -> None:
         """Counts a collective, or raises instead of starting one that can't finish."""
         self.check()
+        progress.advance()
         self._step += 1
 
     def check(self) -> None:
@@ -134,18 +134,18 @@ class Channel:
             raise RankError(self._faults[self.number])
 
     def wait_until(self, done: Callable[[], bool]) -> None:
-        """Polls, giving the core to any rank that needs it, until `done` or a fault."""
-        started = time.monotonic()
-        while not done():
-            self.check()
-            waited = time.monotonic() - started
-            if waited > 2 * self._timeout + LOG_AFTER_SECONDS and self.patience is Patience.TIMEOUT:
-                # `watch` blames a late rank long before this. Here all have arrived, and the link itself hangs.
-                raise RankError(f"A collective among {name_ranks(self.ranks)} has not finished in {waited:.0f} s.")
-            if waited < _SPIN_SECONDS:
-                os.sched_yield()
-            else:
-                time.sleep(0.0005)
+        """Polls a collective until it is `done`, or the call has a fault."""
+        self.is_polling = True
+        try:
+            waiting.wait_until(done, self.check)
+        finally:
+            self.is_polling = False
+
+    def wait_for(self, blocking: Callable[[], T]) -> T:
+        """Runs a collective that blocks in C++ on another thread, so that a fault or Ctrl-C still ends the wait."""
+        result = waiting.in_background(blocking)
+        self.wait_until(result.done)
+        return result.result()
 
     def explain_failure(self) -> None:
         """A transport may notice a peer's failure before its message arrives. Raises that cause, if one comes."""
@@ -156,6 +156,23 @@ class Channel:
     def fail_with(self, error: BaseException) -> None:
         """Ends the current call on the peers. The first cause stands."""
         self._fail(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
+
+    def _take_turn(self, timeout: float) -> None:
+        if not self._links:
+            self._turn.acquire()
+        elif os.getpid() != self._pid:
+            raise UnsupportedError(
+                f"A process forked from rank {self.rank} can't call the other ranks, as a split or partitioned model "
+                "must. Make the call in the rank's own process: num_workers=0 in a DataLoader, no num_proc in map."
+            )
+        elif not self._turn.acquire(blocking=False):
+            own = self._idle[self.rank]
+            waiting.wait_outside_call(
+                lambda: self._turn.acquire(timeout=0.5),
+                lambda: Missing("a call on another of its threads", own.worked),
+                self.rank,
+                timeout,
+            )
 
     def _begin(self, timeout: float, patience: Patience) -> None:
         with self._changed:
@@ -168,7 +185,7 @@ class Channel:
             self._inbox = {key: payload for key, payload in self._inbox.items() if key[0] >= self.number}
             self._faults = {call: cause for call, cause in self._faults.items() if call >= self.number}
             self._missed = {call for call in self._missed if call >= self.number}
-            self._timeout, self.patience, self._open = timeout, patience, True
+            self._timeout, self.patience, self._open = waiting.timeout_in_force(timeout), patience, True
             for cause in self.lost.values():
                 self._faults.setdefault(self.number, cause)
 
@@ -216,34 +233,45 @@ class Channel:
                 self._faults.setdefault(self.number, cause)
             self._changed.notify_all()
 
-    def watch(self, elapsed: float, silence: Mapping[int, float]) -> None:
+    def watch(self, elapsed: float) -> None:
         """Tells the peers where this rank is, and keeps the deadline: the calling thread may be stuck in CUDA."""
         with self._changed:
             self._broadcast({})
-            position = (self.number, self._step)
-            before = self._stalled if self._open and position == self._watched else -elapsed
-            self._watched, self._stalled = position, before + elapsed
-            if self._stalled == 0:
-                return
-            if self.number in self._faults:
-                self.on_stuck()
-                return
+            self.awaited, position = [], (self.number, self._step)
+            if not self._open or position != self._watched:
+                self._watched, self._deadline = position if self._open else (0, 0), Deadline(self.rank, self._timeout)
+            elif self.number in self._faults:
+                if self.on_stuck:
+                    self.on_stuck()
+            else:
+                self.awaited, missing = self._missing(position)
+                try:
+                    self._deadline.tick(elapsed, missing)
+                except RankError as error:
+                    self.given_up = self.awaited
+                    self._fail(str(error), [peer for peer in self.awaited if self._positions[peer][0] < self.number])
 
-            waited = self._stalled
-            silent = [peer for peer in self._links if silence[peer] > min(self._timeout, LOG_AFTER_SECONDS) / 2]
-            late = silent or [peer for peer, theirs in self._positions.items() if theirs < position]
-            if not late:
-                return
-            absent = [peer for peer in late if self._positions[peer][0] < self.number]
-            state = "not responding" if silent else "not in this call" if absent else "still working"
-            if self.patience is not Patience.TIMEOUT:
-                waited = min(waited, max(silence[peer] for peer in late))
-            if waited >= self._timeout:
-                advice = " Every rank must make each call, or use plugin.run_on_main." if absent and not silent else ""
-                cause = f"Rank {self.rank} gave up on {name_ranks(late)} ({state}) at timeout={self._timeout:g} s."
-                self.given_up = late
-                self._fail(cause + advice, absent)
-            elif self._stalled // LOG_AFTER_SECONDS > before // LOG_AFTER_SECONDS and (
-                silent or self.patience is not Patience.IDLE
-            ):
-                logger.warning(f"Rank {self.rank} has waited {self._stalled:.0f} s for {name_ranks(late)} ({state}).")
+    def _missing(self, position: tuple[int, int]) -> tuple[list[int], Missing | None]:
+        """The ranks that keep this one at its position."""
+        idle, pause = self._idle, max(min(self._timeout, waiting.LOG_AFTER_SECONDS) / 2, _SHORTEST_SILENCE)
+        if silent := [peer for peer in self._links if idle[peer].heard > pause]:
+            return silent, Missing(f"{name_ranks(silent)} (not responding)", max(idle[peer].heard for peer in silent))
+        if self.patience is Patience.FOREVER:
+            return [], None
+        if late := [peer for peer, theirs in self._positions.items() if theirs < position]:
+            # The busiest counts: the others may be waiting for it, as for its lock on a download.
+            seconds = min(idle[peer].worked if self.waits_for_work else idle[peer].stepped for peer in late)
+            if any(self._positions[peer][0] < self.number for peer in late):
+                return late, Missing(f"{name_ranks(late)} (not in this call)", seconds, _ALL_MUST_CALL)
+            return late, Missing(
+                f"{name_ranks(late)} ({'no progress' if seconds > pause else 'still working'})", seconds
+            )
+        # All have arrived, so only the transport can hang. On a GPU, any read of a result waits for it.
+        may_be_in_cuda = self.on_stuck and self._step > self._round and not self.waits_for_work
+        if self._links and (self.is_polling or may_be_in_cuda):
+            # Connecting or a long prompt takes seconds, however short the timeout.
+            seconds = (
+                min(self._deadline.waited, *(idle[rank].stepped for rank in self.ranks)) - waiting.LOG_AFTER_SECONDS
+            )
+            return [], Missing(f"{name_ranks(self._links)} (in a collective that does not finish)", seconds)
+        return [], None

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.errors import DisagreementError
 
 _DISMISSED = "dismissed"
@@ -16,7 +16,7 @@ def follow(group: Group, timeout: float, take_part: Callable[[list[Any]], object
     channel = group.channel
     while True:
         try:
-            with group.call(timeout, Patience.IDLE):
+            with group.call(timeout, Patience.FOREVER):
                 offers = group.meet(None)
                 if offers[0] == _DISMISSED:
                     return

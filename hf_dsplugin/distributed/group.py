@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_dsplugin.distributed import timeline
-from hf_dsplugin.distributed.channel import Channel, Patience
+from hf_dsplugin.distributed.channel import Channel
 from hf_dsplugin.distributed.routes import Route, Transport
 from hf_dsplugin.distributed.timeline import Traffic
+from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.errors import UnsupportedError
 
 

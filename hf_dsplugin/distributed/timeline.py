@@ -1,6 +1,6 @@
 """What a rank tells `profile` about itself: its phases, and its dealings with other ranks.
 
-Nothing is kept outside a recording, where each of these functions costs one comparison.
+Nothing is kept outside a recording, where these functions cost next to nothing.
 """
 
 import contextlib
@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from hf_dsplugin.distributed import progress
 
 Phase = Literal["load", "warm-up", "prefill", "decode", "other"]
 
@@ -80,6 +82,7 @@ def phase(name: Phase, model: Any = None) -> Iterator[None]:
 
 def mark(name: Phase, rows: int = 0) -> None:
     """Comes just before a forward over `rows` sequences is run, or its graph replayed."""
+    progress.advance()
     if (timeline := current) and "warm-up" not in timeline.open_phases:
         timeline.marks.append(Mark(time.time_ns(), name, rows))
 

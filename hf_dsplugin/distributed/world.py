@@ -3,22 +3,25 @@
 import atexit
 import logging
 import os
+import sys
 import threading
-import time
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hf_dsplugin.distributed import preflight, rendezvous
+from hf_dsplugin.distributed import default_group, network, preflight, rendezvous
 from hf_dsplugin.distributed.channel import Channel
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.links import Header, Link, connect_all
 from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.distributed.progress import Progress
 from hf_dsplugin.distributed.routes import routes_for, sharing_a_gpu
 from hf_dsplugin.distributed.trial import Party, Seat
-from hf_dsplugin.errors import RankError
+from hf_dsplugin.distributed.waiting import stopwatch
+from hf_dsplugin.errors import UnsupportedError
 
 logger = logging.getLogger("hf_dsplugin")
 
@@ -38,10 +41,16 @@ def _pick_device(rank: int) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _check_system() -> None:
+    if sys.platform == "win32":
+        raise UnsupportedError("hf_dsplugin does not run on Windows. Use Linux, which WSL 2 provides.")
+
+
 class World:
     """One to a process, like the process group underneath it. Get it from `join`."""
 
     def __init__(self, timeout: float) -> None:
+        _check_system()
         self.rank, self.size = rendezvous.rank_and_size()
         self.device = _pick_device(self.rank)
         self.route = routes_for(self.device.type)[0]
@@ -51,24 +60,27 @@ class World:
         self._channels: dict[str, Channel] = {}
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._store: dist.Store | None = None
-        self._address, self._is_prepared = "127.0.0.1", False
-        self._owns_process_group = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and not dist.is_initialized()
+        self._address, self._is_prepared = network.LOOPBACK, False
+        self._progress = Progress(self.rank, self.size)
+        self._makes_default_group = default_group.is_expected()
 
-        host = rendezvous.host_identity()
+        host = network.host_identity()
         on_gpu = self.device.type == "cuda"
-        ranks = [
+        ranks: list[dict[str, Any]] = [
             {
                 "host": host,
                 "node": f"{host}/{os.environ.get('GROUP_RANK', 0)}",
                 "device": f"cuda/{torch.cuda.get_device_properties(self.device).uuid}" if on_gpu else f"cpu/{host}",
+                "address": network.address_towards(os.environ.get("MASTER_ADDR")),
             }
         ]
-        if self.size > 1 or self._owns_process_group:
+        if self.size > 1 or self._makes_default_group:
             self._store = rendezvous.open_store(self.rank, timeout)
             roll_call = partial(rendezvous.roll_call, self._store, rank=self.rank, size=self.size, timeout=timeout)
             ranks = roll_call("ranks", value=ranks[0])
-            one_host = all(entry["host"] == host for entry in ranks)
-            self._address = self._address if one_host else rendezvous.reachable_address()
+            if any(entry["host"] != host for entry in ranks):
+                with rendezvous.reporting_failure(self._store, self.rank):
+                    self._address = self._outward_address(ranks)
             self._links = connect_all(
                 self.rank, self.size, self._address, lambda v: roll_call("links", value=v), timeout
             )
@@ -80,7 +92,7 @@ class World:
         self.ranks_on_host = sum(entry["host"] == host for entry in ranks)
         self.channel = self._open_channel("world", tuple(range(self.size)))
         if on_gpu and len(sharers) < self.size:
-            self._share_gpus(len(sharers), one_host)
+            self._share_gpus(len(sharers), one_host=self.ranks_on_host == self.size)
         if self._store is not None:
             self._start()
 
@@ -93,18 +105,16 @@ class World:
         """Collective, until it has succeeded once. Settles the route, which the default process group follows."""
         if self._is_prepared:
             return
-        if self.size > 1:
-            with self.channel.call(timeout):
-                is_wanted = any(self.channel.share(preflight.is_wanted(self.gpus)))
-                if is_wanted and len(set(self.channel.share(self.device.type))) == 1:  # a load refuses mixed devices
-                    self.route = preflight.choose_route(self.party(), self.nodes)
-        if self._owns_process_group:  # for the user's own `dist.barrier()`; we run nothing on it
-            backend = "cpu:gloo,cuda:nccl" if self.route.can_capture else "gloo"
-            try:
-                dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size)
-            except RuntimeError as error:
-                cause = f"Rank {self.rank} can't start its process group: {error}"
-                raise RankError(f"{cause}\n`hf-dsplugin doctor` checks the network's settings.") from None
+        with self.channel.call(timeout):
+            is_wanted = self.size > 1 and any(self.channel.share(preflight.is_wanted(self.gpus)))
+            is_uniform = len(set(self.channel.share(self.device.type))) == 1  # a load refuses mixed devices
+            self._check_interface()
+            if is_wanted and is_uniform:
+                self.route = preflight.choose_route(self.party(), self.nodes)
+                self._check_interface()
+            self.channel.share(None)  # so that no rank is left inside torch's rendezvous by another's refusal
+            if self._makes_default_group and self._store:
+                default_group.make(self.channel, self._store, "nccl" if self.route.can_capture else "gloo")
         self._is_prepared = True
 
     def tp_group(self, mesh: Mesh) -> Group:
@@ -118,6 +128,20 @@ class World:
         """The "tp" or "dp" groups in use that have other ranks in them."""
         return [group for (kind, _), group in self._groups.items() if kind == axis and group.size > 1]
 
+    def _outward_address(self, ranks: list[dict[str, Any]]) -> str:
+        """Debian resolves a host's own name to loopback. There, the route to another host's rank shows the way."""
+        own = ranks[self.rank]
+        others = (entry.get("address") for entry in ranks if entry["host"] != own["host"])
+        routed = [own["address"], *map(network.address_towards, others)]
+        interface, address = network.choose_interface(routed, self.device.type == "cuda")
+        if not os.environ.get(network.GLOO_INTERFACE):  # gloo would go by the host's name too
+            os.environ[network.GLOO_INTERFACE] = interface
+        return address
+
+    def _check_interface(self) -> None:
+        if self.ranks_on_host < self.size:
+            network.check_interface(network.NCCL_INTERFACE if self.route.can_capture else network.GLOO_INTERFACE)
+
     def _group(self, axis: str, ranks: tuple[int, ...], mesh: Mesh) -> Group:
         """Messages for a new group are dropped until all its ranks have it: exchange on `channel` before using it."""
         if (axis, ranks) not in self._groups:
@@ -128,7 +152,7 @@ class World:
         return self._groups[axis, ranks]
 
     def _open_channel(self, name: str, ranks: tuple[int, ...]) -> Channel:
-        self._channels[name] = Channel(name, self.rank, ranks, self._links)
+        self._channels[name] = Channel(name, self.rank, ranks, self._links, self._progress.idle)
         return self._channels[name]
 
     def _share_gpus(self, gpus: int, one_host: bool) -> None:
@@ -137,7 +161,7 @@ class World:
             logger.warning(f"{self.size} ranks share {gpus} GPU{'s' * (gpus > 1)}: results are right, but slow.")
 
     def _start(self) -> None:
-        self._silence = dict.fromkeys(self._links, 0.0)
+        self._asks_about_work = dict.fromkeys(self._links, False)
         self._exited: set[int] = set()
         self._leaving = threading.Event()
         for peer, link in self._links.items():
@@ -146,8 +170,11 @@ class World:
         atexit.register(self._leave, os.getpid())
 
     def _receive(self, peer: int, header: Header, payload: bytes) -> None:
-        self._silence[peer] = 0.0
-        if header.get("exit"):
+        idle = self._progress.idle[peer]
+        idle.heard = 0.0
+        if "heartbeat" in header:
+            idle.stepped, idle.worked, self._asks_about_work[peer] = header["heartbeat"]
+        elif header.get("exit"):
             self._exited.add(peer)
         elif channel := self._channels.get(header["channel"]):
             channel.receive(peer, header, payload)
@@ -163,14 +190,19 @@ class World:
             channel.lose(peer, cause)
 
     def _watch(self) -> None:
-        last = time.monotonic()
+        """Sends the heartbeats, and keeps the deadline of every open call."""
+        lap, progress = stopwatch(), self._progress
         while not self._leaving.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            elapsed, last = min(now - last, 1.0), now  # time that this rank spent suspended is no peer's fault
-            for peer in self._silence:
-                self._silence[peer] += elapsed
-            for channel in list(self._channels.values()):
-                channel.watch(elapsed, self._silence)
+            elapsed, channels = lap(), list(self._channels.values())
+            asks = any(channel.waits_for_work for channel in channels)
+            # Waiting takes the CPU too, when it polls or spins in CUDA.
+            waits = any(channel.awaited or channel.is_polling for channel in channels)
+            progress.tick(elapsed, measures_work=(asks or any(self._asks_about_work.values())) and not waits)
+            for channel in channels:
+                channel.watch(elapsed)
+                progress.inherit(channel.awaited)
+            for link in self._links.values():
+                link.send({"heartbeat": [progress.own.stepped, progress.own.worked, asks]})
 
     def _leave(self, pid: int) -> None:
         if os.getpid() != pid:
@@ -181,8 +213,7 @@ class World:
             link.flush(1)
         for group in self._groups.values():
             group.disconnect(wait=True)
-        if self._owns_process_group and dist.is_initialized():
-            dist.destroy_process_group()
+        default_group.destroy()
 
 
 _world: World | None = None

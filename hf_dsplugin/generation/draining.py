@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import RankError
 from hf_dsplugin.generation.engine import Engine
@@ -47,9 +46,8 @@ def _join_next_call(engine: Engine) -> bool:
     group = engine.group
     with contextlib.ExitStack() as calls:
         for shared in _groups(engine):
-            calls.enter_context(shared.call(engine.timeout, Patience.IDLE))
+            calls.enter_context(shared.call(engine.timeout))
         if group.size > 1 and any(offers := group.meet(None)):
-            group.channel.patience = Patience.TIMEOUT
             service_of(group).serve(offers)
             return False
         if engine.pager is None:

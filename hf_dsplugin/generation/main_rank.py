@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from hf_dsplugin.distributed.backends import in_background
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.following import follow, leading
 from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.distributed.waiting import Patience, in_background
 from hf_dsplugin.distributed.world import World
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.zero3.gathering import gatherer_of
@@ -21,7 +20,7 @@ def run_on_main(world: World, fn: Callable[[], T], timeout: float) -> T | None:
         return fn()
     with world.channel.call(timeout), contextlib.ExitStack() as stack:
         world.channel.agree({"the call": "run_on_main"})
-        world.channel.patience = Patience.IDLE
+        world.channel.patience = Patience.FOREVER
         # The first replica of each layout in use runs the model, and the others hold shares for it.
         duties: dict[Group, Callable[[list[Any]], object]] = {}
         duties |= {group: service_of(group).serve for group in world.shared_groups("tp") if group.dp_rank == 0}

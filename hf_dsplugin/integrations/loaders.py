@@ -1,18 +1,19 @@
 """Prepared data loaders. Each replica gets its own batches, and the ranks of one replica the same."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Self
 
+import torch
 from accelerate.data_loader import DataLoaderShard, prepare_data_loader, skip_first_batches
 from accelerate.utils import find_batch_size, send_to_device, slice_tensors
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from hf_dsplugin.distributed import parcels
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.following import together
-from hf_dsplugin.errors import DisagreementError, UnsupportedError
+from hf_dsplugin.distributed.waiting import Patience
+from hf_dsplugin.errors import DisagreementError, SettingError, UnsupportedError
 from hf_dsplugin.generation.fingerprint import fingerprint
 from hf_dsplugin.integrations.patching import Stock, replace_in_place
 from hf_dsplugin.training.replicas import Replicas
@@ -42,7 +43,7 @@ def prepare_loader(accelerator: Any, loader: Any, replicas: Replicas, on_device:
         *((1, 0) if in_rounds or deals else (replicas.size, replicas.rank)),
         split_batches=accelerator.split_batches,
         put_on_device=on_device,
-        rng_types=[] if in_rounds else accelerator.rng_types.copy(),
+        rng_types=[],
         dispatch_batches=False,
         even_batches=accelerator.even_batches,
         use_seedable_sampler=accelerator.use_seedable_sampler,
@@ -59,8 +60,8 @@ def prepare_loader(accelerator: Any, loader: Any, replicas: Replicas, on_device:
             drops_last=drops_last and not evaluates,
         )
     if deals:
-        return _Dealt.around(prepared, replicas=replicas, _drop_last=drops_last)
-    return Loader.around(prepared, replicas=replicas)
+        return _Dealt.around(prepared, replicas=replicas, shared_rngs=accelerator.rng_types, _drop_last=drops_last)
+    return Loader.around(prepared, replicas=replicas, shared_rngs=accelerator.rng_types)
 
 
 def _with_batches(loader: Any, batches: Any) -> DataLoader[Any]:
@@ -73,6 +74,7 @@ class Loader(DataLoaderShard):
     """Peers load the same samples, but may shuffle, augment or mask them differently. Then the first one's count."""
 
     replicas: Replicas
+    shared_rngs: Sequence[str] = ()  # Accelerate's `rng_types`
     is_filler = False  # whether the current batch is only there so that every replica has one
 
     @classmethod
@@ -82,7 +84,22 @@ class Loader(DataLoaderShard):
         return loader
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._agreed, super().__iter__())
+        self._share_rngs()
+        yield from map(self._agreed, super().__iter__())
+
+    def _share_rngs(self) -> None:
+        """Every rank shuffles as rank 0 does. Stock's broadcast would have no deadline of ours."""
+        world = self.replicas.world
+        known = {"torch": torch.default_generator, "generator": self.synchronized_generator}
+        if world.device.type == "cuda":
+            known["cuda"] = torch.cuda.default_generators[world.device.index]
+        names = [getattr(name, "value", name) for name in self.shared_rngs]
+        if unknown := set(names) - known.keys():
+            raise SettingError(f"rng_types has {unknown.pop()!r}, but this job's generators are {', '.join(known)}.")
+        for generator in filter(None, map(known.get, names)) if not world.main_runs_alone else ():
+            with self.replicas.in_job("the start of a data loader", Patience.WORK):
+                state = world.channel.exchange(generator.get_state().numpy().tobytes())[0]
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def _agreed(self, batch: Any) -> Any:
         group = self.replicas.peers
@@ -188,7 +205,7 @@ class _InRounds(Loader):
             dealt = next(rounds, [])
             return (dealt[min(self.replicas.rank, len(dealt) - 1)], list(map(_count_rows, dealt))) if dealt else None
         with self.replicas.in_job("a data loader"):
-            world.channel.patience = Patience.UNLIMITED
+            world.channel.patience = Patience.WORK
             dealt = next(rounds, []) if world.rank == 0 else []
             rows = world.channel.share([_count_rows(batch) for batch in dealt])[0]
             sent = (parcels.pack(dealt[index], "A batch") if dealt else b"" for index in range(len(rows)))

@@ -11,8 +11,7 @@ from transformers import pipelines
 from transformers.pipelines.base import Pipeline, is_valid_message
 from transformers.pipelines.pt_utils import KeyDataset
 
-from hf_dsplugin.distributed import parcels
-from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed import parcels, progress
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.distributed.world import join
 from hf_dsplugin.errors import RequestError, SettingError
@@ -84,6 +83,10 @@ class _OnRanks:
         with _serving_the_others(engine):
             return [] if isinstance(inputs, list) and not inputs else stock(inputs, *args, **kwargs)
 
+    def forward(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        progress.advance()  # replicas that have finished their part of a split may be waiting
+        return stock(*args, **kwargs)
+
 
 def _is_lazy(inputs: Any) -> bool:
     return isinstance(inputs, Dataset | Iterator)
@@ -125,7 +128,6 @@ def _split(engine: Engine, run: Callable[[Any], Any], inputs: Any, batch_size: i
         mesh = Mesh.arrange(world.nodes, engine.group.size)
         facts = {"the number of inputs": len(items), "the inputs' digest": _digest(items), "batch_size": batch_size}
         world.channel.agree({"the call": "a pipeline with split=True", **facts})
-        world.channel.patience = Patience.IDLE  # the others may have more to do
         owners = [index // batch_size % mesh.dp_size for index in range(len(items))]
         own = [index for index, owner in enumerate(owners) if owner == mesh.dp_rank(world.rank)]
         with draining(engine):

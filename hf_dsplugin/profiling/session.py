@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from hf_dsplugin.distributed import timeline
-from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.distributed.world import World
 from hf_dsplugin.errors import SettingError, UnsupportedError
 from hf_dsplugin.integrations.forwards import marking_forwards
@@ -71,7 +71,7 @@ def profile(trace: str | os.PathLike[str] | None = None, show: bool = True) -> I
         with channel.call(timeout):  # fails the call in which the others wait for this rank's figures
             raise
 
-    with channel.call(timeout, Patience.UNLIMITED):
+    with channel.call(timeout, Patience.WORK):
         channel.agree({"the call": "the end of profile"})
         if on_gpu:
             _check_complete(recorded.marks, work)

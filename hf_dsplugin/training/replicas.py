@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_dsplugin.distributed import parcels
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.following import together
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.distributed.world import World
 from hf_dsplugin.errors import DisagreementError, RankError, UnsupportedError
 from hf_dsplugin.sharding.collectives import joined
@@ -53,7 +53,7 @@ class Replicas:
             together(self.peers, self.timeout, name),
         ):
             for channel in (self.world.channel, counterparts.channel, self.peers.channel):
-                channel.patience = Patience.UNLIMITED
+                channel.patience = Patience.WORK
             yield
 
     @contextlib.contextmanager
@@ -72,8 +72,8 @@ class Replicas:
             raise
 
     def wait(self, name: str) -> None:
-        """For every rank that is alive, however long it takes."""
-        with self.in_job(name, Patience.UNLIMITED):
+        """A barrier that holds for as long as the missing ranks are at work."""
+        with self.in_job(name, Patience.WORK):
             pass
 
     def gather(self, tensor: Tensor) -> Tensor:

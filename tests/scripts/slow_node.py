@@ -2,12 +2,13 @@
 
 import os
 import sys
+import tempfile
 import time
 
 import torch
 from transformers import AutoModelForCausalLM, modeling_utils
 
-from hf_dsplugin.distributed import channel
+from hf_dsplugin.distributed import waiting
 from tests.scripts import report
 
 name, gate = sys.argv[1:]
@@ -17,13 +18,15 @@ files = []
 
 def download(*args, **kwargs):
     while os.environ["GROUP_RANK"] == "1" and not os.path.exists(gate):
+        with tempfile.TemporaryFile() as part:
+            part.write(bytes(1 << 20))
         time.sleep(0.05)
     found = resolve(*args, **kwargs)
     files.extend(found[0])
     return found
 
 
-channel.LOG_AFTER_SECONDS = 2
+waiting.LOG_AFTER_SECONDS = 2
 modeling_utils._get_resolved_checkpoint_files = download
 model = AutoModelForCausalLM.from_pretrained(name)
 tokens = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=8)
