@@ -5,13 +5,22 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from transformers import PreTrainedModel, modeling_utils
+from transformers import GenerationMixin, PreTrainedModel, modeling_utils
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from hf_dsplugin.errors import SettingError
 from hf_dsplugin.integrations.load import Load, loading_together
+from hf_dsplugin.integrations.versions import blame_library
 from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.settings import launched_with_plugin
+
+# Our `generate` calls or overrides these. An override of one that has been renamed would be skipped in silence.
+_GENERATION_STEPS = (
+    "_prepare_generation_config",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_valid_auto_compile_criteria",
+)
 
 _load: ContextVar[Load | None] = ContextVar("load", default=None)
 
@@ -41,6 +50,9 @@ def _model_from_pretrained(stock: Callable[..., Any]) -> Any:
         token = _load.set(load)
         try:
             return load.run(stock, args, kwargs) if load else stock(cls, *args, **kwargs)
+        except AttributeError as error:
+            blame_library("from_pretrained", error)
+            raise
         finally:
             _load.reset(token)
 
@@ -59,15 +71,20 @@ def _auto_from_pretrained(stock: Callable[..., Any]) -> Any:
     return classmethod(from_pretrained)
 
 
-def install() -> None:
+def _install() -> None:
+    """Looks every name up before it changes any."""
+    for name in _GENERATION_STEPS:
+        getattr(GenerationMixin, name)
+    on_config = _divert(modeling_utils.get_hf_quantizer, Load.on_config)
+    on_files = _divert(modeling_utils._get_resolved_checkpoint_files, Load.on_files)
+    on_weights = _divert(PreTrainedModel._load_pretrained_model, Load.on_weights)
+
+    modeling_utils.get_hf_quantizer, modeling_utils._get_resolved_checkpoint_files = on_config, on_files
+    PreTrainedModel._load_pretrained_model = staticmethod(on_weights)
     PreTrainedModel.from_pretrained = _model_from_pretrained(PreTrainedModel.from_pretrained.__func__)
     for auto_class in (_BaseAutoModelClass, *_BaseAutoModelClass.__subclasses__()):
         if own := vars(auto_class).get("from_pretrained"):  # each has a copy, for the sake of its docstring
             auto_class.from_pretrained = _auto_from_pretrained(own.__func__)
-    modeling_utils.get_hf_quantizer = _divert(modeling_utils.get_hf_quantizer, Load.on_config)
-    modeling_utils._get_resolved_checkpoint_files = _divert(
-        modeling_utils._get_resolved_checkpoint_files, Load.on_files
-    )
-    PreTrainedModel._load_pretrained_model = staticmethod(
-        _divert(PreTrainedModel._load_pretrained_model, Load.on_weights)
-    )
+
+
+_install()
