@@ -1,20 +1,34 @@
-"""Puts a new checkpoint in the place of an old one, so that the folder holds one of them whole at every moment.
+"""Puts a new checkpoint in the place of an old one, so that a kill at any instant leaves one of them whole.
 
-Transformers loads `model.safetensors` if it is there, and else the shards that the index names. So new shards go in
-beside the old, under other names, and one rename or unlink switches over. The folder's other files are left alone.
+A checkpoint is several files, and a rename replaces one. So for a moment each name in the folder becomes a symbolic
+link through `current`, which points at the old files. One rename points it at the new, which then move into place.
+The folder's other files are left alone.
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
+from hf_dsplugin.checkpoint.locking import locked
+from hf_dsplugin.distributed.rendezvous import rank_and_size
 from hf_dsplugin.errors import CheckpointError
 
-_DRAFT = ".unfinished-save"
+DRAFT = ".unfinished-save"
+_SWITCH = ".switching-save"  # holds `old`, `new` and `current`
+
+# The files by which loaders know a checkpoint. Where there are no links, they are the first to go and the last to come.
+_KEY_FILES = (
+    re.compile(r"\w*model(\.\w+)?\.(safetensors|bin)|.*\.index\..*json"),
+    re.compile(r"(adapter_)?config\.json"),
+    re.compile(r"random_states_0\.pkl|trainer_state\.json"),
+)
+
+_open: ContextVar[tuple[Path, Path] | None] = ContextVar("replacing", default=None)  # a folder and its draft
 
 
 def weight_files(variant: str | None) -> tuple[str, str]:
@@ -24,55 +38,116 @@ def weight_files(variant: str | None) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, variant: str | None) -> Iterator[Path]:
-    """Gives an empty folder to save into."""
-    draft = folder / _DRAFT
+def replacing(folder: Path, variant: str | None = None, superseded: Collection[str] = ()) -> Iterator[Path]:
+    """Gives an empty folder to save into. Inside another such block for `folder`, the two make one checkpoint.
+
+    Old weights go if new ones come, whatever their number of shards. So do the files that match `superseded`.
+    """
+    if (outer := _open.get()) and outer[0] == folder.absolute():
+        yield outer[1]
+        return
+    rank = rank_and_size()[0]
+    draft = folder / (f"{DRAFT}-{rank}" if rank else DRAFT)  # every rank may save an adapter
+    token = _open.set((folder.absolute(), draft))
     try:
         shutil.rmtree(draft, ignore_errors=True)  # a killed save's
         draft.mkdir(parents=True)
         yield draft
-        _commit(draft, folder, *weight_files(variant))
+        names = _files_in(draft)
+        for name in names:
+            with (draft / name).open("rb") as file:
+                os.fsync(file.fileno())
+        with locked(folder):
+            _settle(folder)  # a killed save's
+            stale = {path.relative_to(folder) for pattern in superseded for path in folder.glob(pattern)}
+            _commit(draft, folder, sorted({*names, *stale, *_old_weights(folder, names, variant)}, key=_precedence))
     except OSError as error:
         raise CheckpointError(f"Can't save to {folder}: {error}") from error
     finally:
+        _open.reset(token)
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _commit(draft: Path, folder: Path, stem: str, index: str) -> None:
-    single, is_shard = f"{stem}.safetensors", re.compile(rf"{re.escape(stem)}(-b)?-\d+-of-\d+\.safetensors").fullmatch
-    switch = next((name for name in (single, index) if (draft / name).exists()), None)  # an adapter has neither
-    if switch == index and (folder / index).exists():
-        _avoid_names_in(folder / index, draft / index, stem)
-    names = [path.name for path in draft.iterdir()]
+def remove(folder: str | os.PathLike[str], **options: Any) -> None:
+    """`shutil.rmtree` for a checkpoint, of which a kill then leaves nothing that would load."""
+    with contextlib.suppress(OSError):  # `rmtree` reports it, if it is asked to
+        for name in sorted(filter(_precedence, _files_in(Path(folder))), key=_precedence, reverse=True):
+            Path(folder, name).unlink()
+    shutil.rmtree(folder, **options)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir()]
+
+
+def _precedence(name: Path) -> int:
+    return next((level for level, pattern in enumerate(_KEY_FILES, 1) if pattern.fullmatch(name.name)), 0)
+
+
+def _old_weights(folder: Path, names: Collection[Path], variant: str | None) -> Iterator[Path]:
+    """A single file would hide new shards, and old shards would be left to fill the disk."""
+    stem, index = map(re.escape, weight_files(variant))
+    shard = r"((-b)?-\d+-of-\d+)?"  # releases up to 0.2 put "-b" in the names of every second save
+    for pattern in (rf"{stem}{shard}\.safetensors|{index}", rf"pytorch_model{shard}\.bin(\.index\.json)?"):
+        for parent in {name.parent for name in names if re.fullmatch(pattern, name.name)}:
+            yield from (parent / old.name for old in (folder / parent).glob("*") if re.fullmatch(pattern, old.name))
+
+
+def _commit(draft: Path, folder: Path, names: list[Path]) -> None:
+    """Each of `names` gets the draft's file, or goes if the draft has none."""
+    switch = folder / _SWITCH
     for name in names:
-        with (draft / name).open("rb") as file:
-            os.fsync(file.fileno())
-    shards, others = [*filter(is_shard, names)], [name for name in names if not is_shard(name) and name != switch]
-    (previous := draft / "previous").mkdir()
-    for name in (name for name in others if (folder / name).exists()):
-        shutil.copy(folder / name, previous)
-
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     try:
-        for name in (*shards, *others, *filter(None, [switch])):
-            (draft / name).replace(folder / name)
-        if switch == index:
-            (folder / single).unlink(missing_ok=True)
-    except BaseException:
-        if switch is None or (draft / switch).exists() or (switch == index and (folder / single).exists()):
-            for path in list(previous.iterdir()):  # the old weights still count, so they get their config back
-                path.replace(folder / path.name)
-        raise
-    for path in list(folder.iterdir()) if switch else ():
-        if (is_shard(path.name) or path.name == index) and path.name not in names:
-            path.unlink()
+        if any((folder / name).exists() for name in names) and _make_links(folder, names):
+            draft.replace(switch / "new")
+            for name in names:
+                (switch / "links" / name).replace(folder / name)
+            (switch / "next").replace(switch / "current")
+        else:
+            for name in filter(_precedence, reversed(names)):
+                (folder / name).unlink(missing_ok=True)
+            for name in names:
+                _move(draft / name, folder / name)
+    finally:
+        _settle(folder)
 
 
-def _avoid_names_in(old_index: Path, new_index: Path, stem: str) -> None:
-    index, in_use = json.loads(new_index.read_text()), old_index.read_bytes()
-    shards = set(index["weight_map"].values())
-    if any(json.dumps(shard).encode() in in_use for shard in shards):
-        other = {shard: shard.replace(stem, f"{stem}-b", 1) for shard in shards}
-        for shard in shards:
-            new_index.with_name(shard).rename(new_index.with_name(other[shard]))
-        index["weight_map"] = {name: other[shard] for name, shard in index["weight_map"].items()}
-        new_index.write_text(json.dumps(index, indent=2))
+def _make_links(folder: Path, names: list[Path]) -> bool:
+    """Prepares the switch without touching the checkpoint. False on a file system that has no links."""
+    switch = folder / _SWITCH
+    for name in names:
+        for side in ("old", "links"):
+            (switch / side / name).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        for name in names:
+            if (folder / name).exists():
+                (switch / "old" / name).hardlink_to((folder / name).resolve())
+            (switch / "links" / name).symlink_to(_through_current(name))
+        (switch / "next").symlink_to("new")
+        (switch / "current").symlink_to("old")
+    except OSError:
+        return False
+    return True
+
+
+def _through_current(name: Path) -> Path:
+    return Path(*[".."] * (len(name.parts) - 1), _SWITCH, "current", name)
+
+
+def _settle(folder: Path) -> None:
+    """Turns the links back into files: those of the checkpoint that is current, be it the old or the new."""
+    switch = folder / _SWITCH
+    if not switch.exists():
+        return
+    for name in {*_files_in(switch / "old"), *_files_in(switch / "new")}:
+        if (folder / name).is_symlink() and (folder / name).readlink() == _through_current(name):
+            _move(switch / "current" / name, folder / name)
+    shutil.rmtree(switch)
+
+
+def _move(source: Path, target: Path) -> None:
+    if source.exists():
+        source.replace(target)
+    else:
+        target.unlink(missing_ok=True)

@@ -1,26 +1,27 @@
 """Accelerator's `save_state` and `load_state`. We take over the models and optimizers, and the rest is stock's."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from accelerate import accelerator as accelerator_module
 from accelerate import checkpointing
 from accelerate.accelerator import Accelerator
 from torch import nn
 
+from hf_dsplugin.checkpoint.copies import check_same_copies, tensor_files
+from hf_dsplugin.checkpoint.replacing import DRAFT, remove, replacing
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.integrations import schedules, states
 from hf_dsplugin.integrations.accelerator import replicas_of
-from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced
+from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced, replaced_for
 from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.placement import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
-_DRAFT = ".unfinished-state"  # where a state is written, so that a kill spares the one that it replaces
-_MIXED = ".mixed-state"  # there while the folder has files of both
+_MIXED = ".mixed-state"  # releases up to 0.2 left it in a folder that had files of two states
 
 _replicas: ContextVar[Replicas | None] = ContextVar("replicas", default=None)
 
@@ -41,11 +42,12 @@ class _Saving:
         if self.project_configuration.save_on_each_node:
             raise UnsupportedError("save_on_each_node is not supported with ds_plugin: save where every rank can read.")
         # The hooks get the models in the place of their weights, and may take them off the list, as with stock.
-        with _in_our_format(self, "save_state") as replicas, replaced(self, get_state_dict=lambda model, unwrap: model):
-            folder = stock(*args, **kwargs)
-            if replicas.world.rank == 0:
-                (folder / _MIXED).unlink()
-        return folder
+        with (
+            _in_our_format(self, "save_state"),
+            replaced(self, get_state_dict=lambda model, unwrap: model),
+            replaced_for(accelerator_module, "shutil", rmtree=remove),  # of the states beyond `total_limit`
+        ):
+            return stock(*args, **kwargs)
 
     def load_state(self: Any, stock: Stock, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         with _in_our_format(self, "load_state"):
@@ -61,11 +63,12 @@ class _Saving:
             return {name: checkpoints.whole_value(placed[name]).to("cpu", copy=True) for name in placed}
 
     def save_model(self: Any, stock: Stock, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        if not is_sharded(model):
-            stock(model, save_directory, *args, **kwargs)
-            return
-        with (replicas := replicas_of(self)).everyone("save_model"):
-            states.save_weights(model, Path(save_directory), replicas, *args, **kwargs)
+        if is_sharded(model):
+            with (replicas := replicas_of(self)).everyone("save_model"):
+                states.save_weights(model, Path(save_directory), replicas, *args, **kwargs)
+        elif self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process:
+            with replacing(Path(save_directory)) as draft:
+                stock(model, str(draft), *args, **kwargs)
 
 
 def _is_whole(folder: Path) -> bool:
@@ -85,44 +88,30 @@ def _save_state(
 ) -> Any:
     if (replicas := _replicas.get()) is None:
         return stock(path, models, optimizers, schedulers, *args, **kwargs)
-    folder, draft, writes = Path(path), Path(path, _DRAFT), replicas.world.rank == 0
-    if writes:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        schedules.save_paces(schedulers, draft)
-    replicas.wait("save_state")
-    for index, model in enumerate(models):
-        states.save_weights(model, _model_folder(draft, index), replicas, None, kwargs.get("safe_serialization", True))
-    for index, optimizer in enumerate(optimizers):
-        checkpoints.save_optimizer(optimizer, draft / _optimizer_name(index), writes)
-    stock(draft, [], [], schedulers, *args, **kwargs)
-    replicas.wait("save_state")
-    if writes:
-        _take_the_place(draft, folder)
+    folder, draft, writes = Path(path), Path(path, DRAFT), replicas.world.rank == 0
+    superseded = ["random_states_*.pkl", _MIXED]  # the old state may be of more ranks
+    with replacing(folder, superseded=superseded) if writes else contextlib.nullcontext():
+        if writes:
+            schedules.save_paces(schedulers, draft)
+        replicas.wait("save_state")
+        for index, model in enumerate(models):
+            is_safe = kwargs.get("safe_serialization", True)
+            states.save_weights(model, _model_folder(draft, index), replicas, None, is_safe)
+        for index, optimizer in enumerate(optimizers):
+            checkpoints.save_optimizer(optimizer, draft / _optimizer_name(index), writes)
+        stock(draft, [], [], schedulers, *args, **kwargs)
+        replicas.wait("save_state")
     return folder
-
-
-def _take_the_place(draft: Path, folder: Path) -> None:
-    superseded = ["random_states_*.pkl"]  # of more ranks
-    if any(draft.glob("model.safetensors*")):  # one file would hide new shards
-        superseded += ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
-    (folder / _MIXED).touch()
-    for old in [path for pattern in superseded for path in folder.glob(pattern)]:
-        old.unlink()
-    for new in list(draft.iterdir()):
-        if new.is_dir():
-            shutil.rmtree(folder / new.name, ignore_errors=True)
-        new.replace(folder / new.name)
-    draft.rmdir()
 
 
 def _load_state(
     stock: Stock, path: Any, models: Any, optimizers: Any, schedulers: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if _replicas.get() is None:
+    if (replicas := _replicas.get()) is None:
         return stock(path, models, optimizers, schedulers, *args, **kwargs)
     if not _is_whole(folder := Path(path)):
         raise CheckpointError(f"{folder} does not hold a whole state, as from a save_state that finished.")
+    check_same_copies(replicas.world.channel, tensor_files(folder))
     for index, optimizer in enumerate(optimizers):
         if (source := states.optimizer_source(folder, _optimizer_name(index))) is None:
             raise CheckpointError(f"The checkpoint in {folder} lacks {_optimizer_name(index)}.")

@@ -2,18 +2,22 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import trainer as trainer_module
 from transformers import trainer_utils
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME, Trainer
 
+from hf_dsplugin.checkpoint.copies import check_same_copies, tensor_files
+from hf_dsplugin.checkpoint.replacing import remove, replacing
 from hf_dsplugin.errors import CheckpointError, SettingError
 from hf_dsplugin.integrations import states
 from hf_dsplugin.integrations.accelerator import replicas_of
-from hf_dsplugin.integrations.patching import Stock, override
+from hf_dsplugin.integrations.patching import Stock, override, replaced_for
 from hf_dsplugin.training import checkpoints
 from hf_dsplugin.training.placement import engines_in, is_sharded
 
@@ -30,17 +34,34 @@ def _on_every_rank(trainer: Any, name: str) -> Iterator[bool]:
 
 @override(Trainer, lambda trainer: trainer.ds_plugin)
 class _Saving:
+    def train(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """These two modules delete the checkpoints beyond `save_total_limit`."""
+        with (
+            replaced_for(trainer_module, "shutil", rmtree=remove),
+            replaced_for(trainer_utils, "shutil", rmtree=remove),
+        ):
+            return stock(*args, **kwargs)
+
     def save_model(self: Any, stock: Stock, output_dir: Any = None, _internal_call: bool = False) -> None:
-        if not is_sharded(self.model):
-            stock(output_dir, _internal_call)
-            return
+        """The model, the tokenizer and the arguments take the old ones' place together."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        with _on_every_rank(self, "save_model") as writes:
-            states.save_weights(self.model, folder, replicas_of(self.accelerator))
-            if writes:
-                if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-                    processor.save_pretrained(folder)
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        if is_sharded(self.model):
+            with (
+                _on_every_rank(self, "save_model") as writes,
+                replacing(folder) if writes else contextlib.nullcontext() as draft,
+            ):
+                states.save_weights(self.model, folder, replicas_of(self.accelerator))
+                if draft:
+                    if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                        processor.save_pretrained(draft)
+                    torch.save(self.args, draft / TRAINING_ARGS_NAME)
+        elif self.args.should_save:
+            with replacing(folder) as draft:
+                with contextlib.suppress(FileNotFoundError):  # PEFT updates a model card that is there
+                    shutil.copy(folder / "README.md", draft)
+                stock(str(draft), True)
+        else:
+            stock(output_dir, True)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -79,6 +100,7 @@ class _Saving:
 
 def _load_weights(trainer: Any, folder: Path, stock: Callable[[], None]) -> None:
     with _on_every_rank(trainer, "loading a checkpoint"):
+        check_same_copies(trainer.ds_plugin.world().channel, tensor_files(folder))
         if engines_in(trainer.model):
             states.load_weights(trainer.model, folder)
         else:
