@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from transformers import AutoModelForCausalLM
 
 from hf_dsplugin import DSPluginError
 from hf_dsplugin.checkpoint.replacing import replacing
-from hf_dsplugin.integrations.trainer_checkpoints import _is_whole
 from tests.jobs import tokenizer
 from tests.models import assert_same_weights, build, checkpoint, stock
 from tests.ranks import on_ranks
@@ -97,7 +97,8 @@ def accelerators_model(plugin, version, folder):
 def accelerators_state(plugin, version, folder):
     accelerator, model = Accelerator(ds_plugin=plugin), model_of(plugin, version)
     accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1 + version))
-    accelerator.save_state(folder)
+    accelerator.register_save_state_pre_hook(lambda _, __, path: Path(path, "mine.txt").write_text(str(version)))
+    assert accelerator.save_state(folder) == folder
 
 
 @pytest.mark.parametrize(
@@ -152,6 +153,23 @@ def test_without_links_the_instants_between_refuse_to_load(rank, save, tmp_path)
                 AutoModelForCausalLM.from_pretrained(copy)
 
 
+def test_without_links_an_error_at_any_rename_restores_the_old_files(tmp_path):
+    old = dict.fromkeys(["config.json", "model.safetensors", "tokenizer.json"], b"old")
+    for name, content in old.items():
+        (tmp_path / name).write_bytes(content)
+    for step in range(2 * len(old)):
+        outcomes = itertools.chain([DEFAULT] * step, [KeyboardInterrupt], itertools.repeat(DEFAULT))
+        with (
+            patch.object(os, "symlink", side_effect=OSError(errno.EPERM, "no links")),
+            patch.object(os, "replace", wraps=os.replace, side_effect=outcomes),
+            pytest.raises(KeyboardInterrupt),
+            replacing(tmp_path) as draft,
+        ):
+            for name in old:
+                (draft / name).write_bytes(b"new")
+        assert visible(tmp_path) == old
+
+
 @on_ranks(3)
 def test_every_rank_may_save_an_adapter_at_once(rank, tmp_path):
     torch.manual_seed(0)
@@ -181,7 +199,9 @@ def test_a_checkpoint_that_is_being_rotated_out_is_whole_or_refused(rank, tmp_pa
     with instants(folder) as killed:
         trainer.train()
     whole = set(visible(folder / "checkpoint-2"))
-    first = [copy / "checkpoint-1" for copy in killed if _is_whole(copy / "checkpoint-2")]
-    assert {set(visible(path)) == whole for path in first if _is_whole(path)} == {True}
-    with pytest.raises(DSPluginError, match="not a whole checkpoint"):
-        trainer.train(str(first[1]))
+    rotating = [copy / "checkpoint-1" for copy in killed if (copy / "checkpoint-2" / "trainer_state.json").exists()]
+    damaged = [path for path in rotating if set(visible(path)) != whole]
+    assert len(damaged) > 3
+    for path in damaged:
+        with pytest.raises(DSPluginError, match="not a whole checkpoint"):
+            trainer.train(str(path))

@@ -19,7 +19,7 @@ from hf_dsplugin.distributed.rendezvous import rank_and_size
 from hf_dsplugin.errors import CheckpointError
 
 DRAFT = ".unfinished-save"
-_SWITCH = ".switching-save"  # holds `old`, `new` and `current`
+_SWITCH = ".switching-save"  # holds the old files, the new, and `current`
 
 # The files by which loaders know a checkpoint. Where there are no links, they are the first to go and the last to come.
 _KEY_FILES = (
@@ -105,19 +105,27 @@ def _commit(draft: Path, folder: Path, names: list[Path]) -> None:
                 (switch / "links" / name).replace(folder / name)
             (switch / "next").replace(switch / "current")
         else:
-            for name in filter(_precedence, reversed(names)):
-                (folder / name).unlink(missing_ok=True)
-            for name in names:
-                _move(draft / name, folder / name)
+            old = [(folder / name, switch / "aside" / name) for name in reversed(names)]
+            _rename_in_order([*old, *((draft / name, folder / name) for name in names)])
     finally:
         _settle(folder)
+
+
+def _rename_in_order(moves: list[tuple[Path, Path]]) -> None:
+    """An error takes them all back. A kill in between leaves a folder without its key files, which refuses to load."""
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            if source.exists():
+                source.replace(target)
+                undo.callback(target.replace, source)
+        undo.pop_all()
 
 
 def _make_links(folder: Path, names: list[Path]) -> bool:
     """Prepares the switch without touching the checkpoint. False on a file system that has no links."""
     switch = folder / _SWITCH
     for name in names:
-        for side in ("old", "links"):
+        for side in ("old", "links", "aside"):
             (switch / side / name).parent.mkdir(parents=True, exist_ok=True)
     try:
         for name in names:
@@ -142,12 +150,8 @@ def _settle(folder: Path) -> None:
         return
     for name in {*_files_in(switch / "old"), *_files_in(switch / "new")}:
         if (folder / name).is_symlink() and (folder / name).readlink() == _through_current(name):
-            _move(switch / "current" / name, folder / name)
+            if (folder / name).exists():
+                (switch / "current" / name).replace(folder / name)
+            else:
+                (folder / name).unlink()
     shutil.rmtree(switch)
-
-
-def _move(source: Path, target: Path) -> None:
-    if source.exists():
-        source.replace(target)
-    else:
-        target.unlink(missing_ok=True)

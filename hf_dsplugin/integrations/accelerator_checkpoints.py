@@ -38,16 +38,20 @@ def _in_our_format(accelerator: Any, name: str) -> Iterator[Replicas]:
 
 @override(Accelerator, lambda accelerator: accelerator.ds_plugin)
 class _Saving:
-    def save_state(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self: Any, stock: Stock, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.project_configuration.save_on_each_node:
             raise UnsupportedError("save_on_each_node is not supported with ds_plugin: save where every rank can read.")
         # The hooks get the models in the place of their weights, and may take them off the list, as with stock.
         with (
-            _in_our_format(self, "save_state"),
+            _in_our_format(self, "save_state") as replicas,
             replaced(self, get_state_dict=lambda model, unwrap: model),
             replaced_for(accelerator_module, "shutil", rmtree=remove),  # of the states beyond `total_limit`
         ):
-            return stock(*args, **kwargs)
+            if self.project_configuration.automatic_checkpoint_naming:  # each folder is a new one
+                return stock(output_dir, *args, **kwargs)
+            with _replacing_together(Path(output_dir), replicas) as draft:  # with the files that hooks write
+                stock(str(draft), *args, **kwargs)
+            return Path(output_dir)
 
     def load_state(self: Any, stock: Stock, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         with _in_our_format(self, "load_state"):
@@ -71,6 +75,16 @@ class _Saving:
                 stock(model, str(draft), *args, **kwargs)
 
 
+@contextlib.contextmanager
+def _replacing_together(folder: Path, replicas: Replicas) -> Iterator[Path]:
+    """Gives every rank rank 0's draft."""
+    superseded = ["random_states_*.pkl", _MIXED]  # the old state may be of more ranks
+    with replacing(folder, superseded=superseded) if replicas.world.rank == 0 else contextlib.nullcontext():
+        replicas.wait("save_state")
+        yield folder / DRAFT
+        replicas.wait("save_state")
+
+
 def _is_whole(folder: Path) -> bool:
     return (folder / "random_states_0.pkl").exists() and not (folder / _MIXED).exists()
 
@@ -88,20 +102,16 @@ def _save_state(
 ) -> Any:
     if (replicas := _replicas.get()) is None:
         return stock(path, models, optimizers, schedulers, *args, **kwargs)
-    folder, draft, writes = Path(path), Path(path, DRAFT), replicas.world.rank == 0
-    superseded = ["random_states_*.pkl", _MIXED]  # the old state may be of more ranks
-    with replacing(folder, superseded=superseded) if writes else contextlib.nullcontext():
-        if writes:
-            schedules.save_paces(schedulers, draft)
-        replicas.wait("save_state")
+    writes, is_safe = replicas.world.rank == 0, kwargs.get("safe_serialization", True)
+    with _replacing_together(Path(path), replicas) as draft:
         for index, model in enumerate(models):
-            is_safe = kwargs.get("safe_serialization", True)
             states.save_weights(model, _model_folder(draft, index), replicas, None, is_safe)
         for index, optimizer in enumerate(optimizers):
             checkpoints.save_optimizer(optimizer, draft / _optimizer_name(index), writes)
+        if writes:
+            schedules.save_paces(schedulers, draft)
         stock(draft, [], [], schedulers, *args, **kwargs)
-        replicas.wait("save_state")
-    return folder
+    return Path(path)
 
 
 def _load_state(
