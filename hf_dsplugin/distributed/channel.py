@@ -269,9 +269,8 @@ class Channel:
         # All have arrived, so only the transport can hang. On a GPU, any read of a result waits for it.
         may_be_in_cuda = self.on_stuck and self._step > self._round and not self.waits_for_work
         if self._links and (self.is_polling or may_be_in_cuda):
+            stalled = min(self._deadline.waited, *(idle[rank].stepped for rank in self.ranks))
             # Connecting or a long prompt takes seconds, however short the timeout.
-            seconds = (
-                min(self._deadline.waited, *(idle[rank].stepped for rank in self.ranks)) - waiting.LOG_AFTER_SECONDS
-            )
-            return [], Missing(f"{name_ranks(self._links)} (in a collective that does not finish)", seconds)
+            if (seconds := stalled - waiting.LOG_AFTER_SECONDS) > 0:
+                return [], Missing(f"{name_ranks(self._links)} (in a collective that does not finish)", seconds)
         return [], None
