@@ -1,5 +1,6 @@
 """Honours `InitProcessGroupKwargs(timeout=...)`, which Accelerate drops if a load has made the process group."""
 
+from datetime import timedelta
 from typing import Any
 
 from accelerate.accelerator import Accelerator
@@ -13,6 +14,6 @@ from hf_dsplugin.integrations.patching import Stock, override
 class _Timeout:
     def __init__(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
         for handler in kwargs.get("kwargs_handlers") or ():
-            if isinstance(handler, InitProcessGroupKwargs):
+            if isinstance(handler, InitProcessGroupKwargs) and isinstance(handler.timeout, timedelta):
                 default_group.set_timeout(handler.timeout)
         stock(*args, **kwargs)

@@ -40,5 +40,6 @@ def blame_library(feature: str, error: AttributeError) -> None:
     """Raises if our own code has missed a private name as it ran. An error in anyone else's code is left alone."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name != "__getattr__"]
     is_ours = frames[-1].f_globals.get("__name__", "").startswith("hf_dsplugin.")
-    if is_ours and (error.name or "").startswith("_") and library_at_fault(error):
+    is_private = (error.name or "").startswith("_") or isinstance(error.obj, ModuleType)
+    if is_ours and is_private and library_at_fault(error):
         raise unsupported(feature, error) from error
