@@ -130,7 +130,7 @@ def _wait_for_a_stuck_rank(rank, situation, folder):
         call()
     logging.getLogger("hf_dsplugin").addHandler(log := logging.handlers.BufferingHandler(1000))
     waiting.asked_timeout, waiting.LOG_AFTER_SECONDS = 1.5, 0.5
-    with pytest.raises(RankError, match=r"Rank 0 gave up on rank 1 \(.*\) at timeout=1.5 s"):
+    with pytest.raises(RankError, match=r"Rank 0 gave up on rank 1 .*at timeout=1.5 s"):
         call()
     assert any(re.search("has waited .* for rank 1", record.msg) for record in log.buffer)
 

@@ -46,12 +46,13 @@ def _connect(rank: int, host: str, port: int, timeout: float) -> dist.TCPStore:
     patience = timedelta(seconds=timeout + _GRACE_SECONDS)
     connect = partial(dist.TCPStore, host, port, is_master=serves, timeout=patience, wait_for_workers=False)
     connecting = in_background(connect)
-    wait_outside_call(connecting.done, lambda: Missing(f"rank 0 (no job answers at {host}:{port})"), rank, timeout)
     try:
+        wait_outside_call(connecting.done, lambda: Missing(f"rank 0 at {host}:{port}"), rank, timeout)
         return connecting.result()
-    except dist.DistError as error:
+    except (dist.DistError, RankError) as error:
         what = "wait for the others" if serves else "meet rank 0"
-        raise RankError(f"Rank {rank} can't {what} at {host}:{port}: {error}") from None
+        reason = f"no job answered there within timeout={timeout:g} s." if isinstance(error, RankError) else error
+        raise RankError(f"Rank {rank} can't {what} at {host}:{port}: {reason}") from None
 
 
 def serve_store(address: str) -> dist.TCPStore:
@@ -78,7 +79,7 @@ def roll_call(store: dist.Store, topic: str, rank: int, size: int, value: Any, t
         return [json.loads(store.get(f"{topic}/{peer}")) for peer in range(size)]
 
     def missing() -> Missing:
-        return Missing(f"{name_ranks(absent)} (not started)", advice=ALL_MUST_LOAD)
+        return Missing(name_ranks(absent), advice=ALL_MUST_LOAD)
 
     collecting = in_background(collect)
     try:
