@@ -15,7 +15,7 @@ from hf_dsplugin.integrations import patching, refusals, versions
 # After the two come the entry points that refuse the plugin, should a release lack a name that our module needs.
 _PATCHES: list[tuple[str, ...]] = [
     ("transformers.modeling_utils", "from_pretrained", "PreTrainedModel.from_pretrained"),
-    ("torch", "stepping"),
+    ("safetensors.torch", "safetensors_files", "save", "save_file"),
     ("accelerate.accelerator", "accelerator", "Accelerator.__init__", "Accelerator.prepare_model"),
     ("accelerate.accelerator", "accelerator_collectives", "Accelerator.__init__"),
     ("accelerate.accelerator", "accelerator_checkpoints", "Accelerator.save_state", "Accelerator.load_state"),
@@ -27,6 +27,7 @@ _PATCHES: list[tuple[str, ...]] = [
     ("transformers.trainer_seq2seq", "seq2seq", "Seq2SeqTrainer.__init__"),
     ("transformers.training_args", "trainer_timeout"),
     ("peft", "lora", "PeftModel.__init__", "tuners.tuners_utils.BaseTuner.inject_adapter"),
+    ("trl.trainer.utils", "trl_head"),
 ]
 
 

@@ -31,4 +31,7 @@ def refuse_plugin_at(library: Any, name: str, cause: ImportError | AttributeErro
 
 
 def _is_ours(value: Any) -> bool:
+    """Whether it is an object that was given the plugin, one of our models, or a state dict with our tensors."""
+    if isinstance(value, dict):
+        return any(type(item).__module__.startswith("hf_dsplugin.") for item in value.values())
     return bool(getattr(value, "ds_plugin", None) or getattr(value, "ds_engine", None))

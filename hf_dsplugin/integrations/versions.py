@@ -9,8 +9,10 @@ from hf_dsplugin.errors import UnsupportedError
 TESTED = {
     "accelerate": "1.15 to 1.16",
     "peft": "0.22",
+    "safetensors": "0.8",
     "torch": "2.11 to 2.13",
     "transformers": "5.17 to 5.27",
+    "trl": "1.21",
 }
 
 
