@@ -67,7 +67,8 @@ class Link:
         with contextlib.suppress(OSError):
             while True:
                 header_bytes, payload_bytes = _LENGTHS.unpack(_receive(self._socket, _LENGTHS.size))
-                on_message(json.loads(_receive(self._socket, header_bytes)), _receive(self._socket, payload_bytes))
+                message = _receive(self._socket, header_bytes + payload_bytes)
+                on_message(json.loads(message[:header_bytes]), message[header_bytes:])
         on_close()
 
     def _guard(self, sentinel: socket.socket) -> None:
