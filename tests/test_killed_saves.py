@@ -10,6 +10,7 @@ from unittest.mock import DEFAULT, patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
@@ -39,7 +40,7 @@ def instants(folder, is_writer=True):
         def call(*args, **kwargs):
             if is_writer and not is_copying and (len(args) < 2 or ".unfinished" not in str(args[1])):
                 is_copying.append(True)
-                without_drafts = shutil.ignore_patterns(".unfinished*")
+                without_drafts = shutil.ignore_patterns(".unfinished*", ".save-lock")
                 kept.append(shutil.copytree(folder, f"{folder}-{len(kept)}", symlinks=True, ignore=without_drafts))
                 is_copying.clear()
             return change(*args, **kwargs)
@@ -82,7 +83,8 @@ def transformers_adapter(plugin, version, folder):
 def peft_adapters(plugin, version, folder):
     model = get_peft_model(model_of(plugin, 0), lora(version))
     model.add_adapter("second", lora(version))
-    model.save_pretrained(folder, is_main_process=plugin.is_main_process)
+    if plugin.is_main_process:
+        model.save_pretrained(folder)
 
 
 def trainers_model(plugin, version, folder):
@@ -119,9 +121,11 @@ def accelerators_state(plugin, version, folder):
 def test_every_instant_holds_the_old_checkpoint_or_the_new(rank, save, tp_size, tmp_path):
     folder = tmp_path / "saved"
     save(plugin_for(tp_size), 0, folder)
+    dist.barrier()
     old = visible(folder) if rank == 0 else None
     with instants(folder, rank == 0) as killed:
         save(plugin_for(tp_size), 1, folder)
+    dist.barrier()
     if rank == 0:
         new = visible(folder)
         assert old != new and not list(folder.glob(".*"))
@@ -176,7 +180,7 @@ def test_every_rank_may_save_an_adapter_at_once(rank, tmp_path):
     model = get_peft_model(model_of(plugin_for(3), 0), lora(0))
     for _ in range(10):
         model.save_pretrained(tmp_path)
-    torch.distributed.barrier()
+    dist.barrier()
     assert sorted(os.listdir(tmp_path)) == ["README.md", *ADAPTER]
     found = PeftModel.from_pretrained(build("llama"), tmp_path)
     assert found.peft_config["default"].lora_alpha == 4

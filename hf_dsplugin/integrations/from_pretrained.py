@@ -17,6 +17,8 @@ from hf_dsplugin.settings import launched_with_plugin
 # Our `generate` calls or overrides these. An override of one that has been renamed would be skipped in silence.
 _GENERATION_STEPS = (
     "_prepare_generation_config",
+    "_sample",
+    "_assisted_decoding",
     "_get_logits_processor",
     "_get_stopping_criteria",
     "_valid_auto_compile_criteria",
