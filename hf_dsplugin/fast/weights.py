@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,10 @@ from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
 
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     """This rank's part of a parameter or buffer. The fast path reads a module's tensors in no other way."""
-    for space in (vars(module), module._parameters, module._buffers):  # in the order of `getattr`
-        if name in space:
-            tensor = space[name]
-            return tensor.slice() if isinstance(tensor, ShardedTensor) and tensor.is_held else tensor
-    return None
+    own = module.__dict__  # as for `getattr`, a plain attribute comes first
+    space = own if name in own else own["_parameters"] if name in own["_parameters"] else own["_buffers"]
+    tensor = space.get(name)
+    return tensor.slice() if isinstance(tensor, ShardedTensor) and tensor.is_held else tensor
 
 
 class Norm(NamedTuple):
@@ -40,8 +39,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
-@dataclass(frozen=True)
-class Projection:
+class Projection(NamedTuple):
     """Linear layers with one input, their outputs side by side: one matrix, or else `parts` that each multiply."""
 
     weight: Tensor | None = None
@@ -80,8 +78,7 @@ def _has_alias(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     attention_norm: Norm
     qkv: Projection
     head_norms: tuple[Norm, Norm] | None  # of each query and key head
@@ -122,5 +119,5 @@ class Weights:
         """The layers and the head, with each projection as one matrix where it can be."""
         tied = {address for address, uses in Counter(map(Tensor.data_ptr, self.tensors)).items() if uses > 1}
         names = ("qkv", "attention_out", "gate_up", "down")
-        layers = [replace(layer, **{n: getattr(layer, n).packed(tied) for n in names}) for layer in self.layers]
+        layers = [layer._replace(**{n: getattr(layer, n).packed(tied) for n in names}) for layer in self.layers]
         return layers, self.head.packed(tied)

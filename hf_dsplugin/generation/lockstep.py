@@ -21,7 +21,7 @@ from hf_dsplugin.fast.transfers import to_device
 from hf_dsplugin.generation.chooser import STOP, Chooser
 from hf_dsplugin.generation.heads import Heads
 from hf_dsplugin.generation.jobs import Job
-from hf_dsplugin.generation.scope import Scope, entering
+from hf_dsplugin.sharding.scope import Scope, entering
 
 _REFILL = 8  # waiting rows join once one in this many has left: a prefill of a single prompt would waste the device
 
@@ -49,7 +49,7 @@ class Lockstep:
             ahead = stepper.runs_ahead and not any(job.may_fork for job in self._jobs)
             if ahead := ahead and any(job.steps_left(row) > 1 for job in self._jobs for row in job.running):
                 pending = choices.to("cpu", non_blocking=True)
-                copied = torch.cuda.current_stream().record_event()
+                copied = torch.cuda.current_stream(choices.device).record_event()
                 logits = stepper.step(tokens)
                 self._group.wait_for(copied)
             else:

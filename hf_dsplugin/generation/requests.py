@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
-from hf_dsplugin.fast.checks import why_not_at_length, why_not_stock, why_overridden, why_patched
+from hf_dsplugin.fast.checks import why_not_at_length, why_overridden, why_patched
 from hf_dsplugin.generation.prepared import KNOWN_CALLABLES
 from hf_dsplugin.sharding.traits import is_causal
 
@@ -28,12 +28,11 @@ _STEP_INPUTS = (
     "_prepare_cache_for_generation",
     "_expand_inputs_for_generation",
 )
-_LOCAL_FIELDS = ("private", "caller")
 
 
 @dataclass
 class Request:
-    model: int  # in the order of loading
+    model: int  # its engine's number
     path: str  # of the module that is called
     kwargs: dict[str, Any]
     args: tuple[Any, ...] = ()
@@ -45,14 +44,13 @@ class Request:
     is_empty: bool = False
     is_list: bool = False  # each row counts as a call of its own, without its padding
     private: dict[str, Any] = field(default_factory=dict)
-    caller: Any = None  # the object that `generate` was called on: a shallow copy shares its original's engine
 
     @property
     def has_own_processors(self) -> bool:
         return any(self.private.get(name) for name in OWN_PROCESSORS)
 
     def portable(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _LOCAL_FIELDS}
+        return {name: value for name, value in vars(self).items() if name != "private"}
 
     def identity(self) -> Any:
         """What decides the result. A streamer only watches, and `need` depends on the rank's slices."""
@@ -137,7 +135,6 @@ def why_not_batchable(model: Any, config: GenerationConfig, kwargs: dict[str, An
         return "stock refuses this assisted call"
     if reason := (
         _why_not_our_loop(model, speculates(config, kwargs))
-        or why_not_stock(model, may_train=True)  # the group sees to dropout
         or why_not_at_length(model, longest_length(config, prompt.shape[1]))
     ):
         return reason
