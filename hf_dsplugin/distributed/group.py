@@ -16,6 +16,7 @@ from hf_dsplugin.distributed.routes import Route, Transport
 from hf_dsplugin.distributed.timeline import Traffic
 from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.errors import UnsupportedError
+from hf_dsplugin.machine.devices import on_device
 
 
 class GraphOwner(Protocol):
@@ -54,8 +55,7 @@ class Group:
 
     @contextlib.contextmanager
     def call(self, timeout: float, patience: Patience = Patience.TIMEOUT) -> Iterator[None]:
-        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-        with self.channel.call(timeout, patience), on_device:
+        with self.channel.call(timeout, patience), on_device(self.device):
             before = self._collectives
             try:
                 yield
@@ -122,7 +122,7 @@ class Group:
     def settle(self) -> None:
         """Waits for the device. After this, results are sound: an aborted collective leaves garbage."""
         if self.device.type == "cuda" and self.size > 1:
-            self.wait_for(torch.cuda.current_stream().record_event())
+            self.wait_for(torch.cuda.current_stream(self.device).record_event())
 
     def wait_for(self, event: torch.cuda.Event) -> None:
         if self.size == 1:
