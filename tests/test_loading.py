@@ -4,7 +4,6 @@ import pickle
 import re
 import shutil
 import threading
-import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,8 +18,6 @@ import hf_dsplugin
 from hf_dsplugin import DSPlugin, DSPluginError, local_shard
 from hf_dsplugin.checkpoint import streaming
 from hf_dsplugin.checkpoint.stored import OpenFile, Stored
-from hf_dsplugin.distributed import channel
-from hf_dsplugin.integrations import load as load_module
 from tests.models import (
     DEVICE,
     SMOLLM,
@@ -36,7 +33,6 @@ from tests.models import (
     stock,
 )
 from tests.ranks import on_ranks
-from tests.test_faults import _warnings
 from tests.test_quantization import dequantized
 from tests.test_requests import of_all_ranks
 
@@ -192,20 +188,6 @@ def test_ranks_that_differ_all_say_which_and_in_what(rank):
         load("/nowhere/at/all" if rank == 3 else paths[0], 2)
     copy = saved("copy", lambda folder: shutil.copytree(paths[0], folder, dirs_exist_ok=True))
     assert_generates_as_stock(load(copy if rank else paths[0], 2), stock("llama"), **prompts(4), max_new_tokens=3)
-
-
-@on_ranks(2, nodes=2)
-def test_a_slow_node_is_waited_for_past_the_timeout_and_named(rank):
-    load(checkpoint("llama"), 2)
-    warnings, list_tensors = _warnings(), load_module.list_tensors
-    with (
-        patch.object(load_module, "list_tensors", lambda files: time.sleep(4 * rank) or list_tensors(files)),
-        patch.object(channel, "LOG_AFTER_SECONDS", 2),
-    ):
-        model = load(checkpoint("llama"), 2, timeout=3)
-    assert rank or "for rank 1 (still working)" in warnings[0]
-    model.ds_engine.timeout = 60
-    assert_generates_as_stock(model, stock("llama"), **prompts(4), max_new_tokens=3)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

@@ -190,7 +190,7 @@ def test_rank_0_alone_is_told_what_to_do(rank, settings, tmp_path):
         with patch.object(saving, "WAIT_FOR_OTHERS", 1), pytest.raises(DSPluginError, match="on every rank"):
             model.save_pretrained(tmp_path)
         assert not any(tmp_path.iterdir())
-    dist.all_reduce(torch.zeros(1))  # a barrier
+    dist.all_reduce(torch.zeros(1, device=DEVICE))  # a barrier
     model.save_pretrained(tmp_path / "late")
     assert_same_weights(reloaded(tmp_path / "late"), stock("llama"))
     with pytest.raises(DSPluginError, match="outside run_on_main"):

@@ -1,13 +1,12 @@
 """The tensors in a checkpoint's files, readable a piece at a time."""
 
 import contextlib
-import hashlib
 import json
 import math
 import mmap
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,7 +35,6 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_SAMPLE_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -186,14 +184,3 @@ def _list_pytorch(path: Path) -> list[Stored]:
         raise CheckpointError(f"Can't read {path}: {reason}") from error
     tensors = {name: value.detach() for name, value in state.items() if isinstance(value, Tensor)}
     return [Stored(name, path, value.dtype, tuple(value.shape), value.contiguous) for name, value in tensors.items()]
-
-
-def identify(tensors: Mapping[str, Stored]) -> str:
-    """A digest that is the same for copies of a checkpoint: names, shapes, and each tensor's first and last KiB."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-        if sample := min(_SAMPLE_BYTES, tensor.nbytes):
-            digest.update(tensor.read_bytes(range(sample)))
-            digest.update(tensor.read_bytes(range(tensor.nbytes - sample, tensor.nbytes)))
-    return digest.hexdigest()[:12]

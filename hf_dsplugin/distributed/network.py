@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import psutil
 
 from hf_dsplugin.errors import SettingError
-from hf_dsplugin.machine.findings import _selects
+from hf_dsplugin.machine.findings import selects_interface
 
 LOOPBACK = "127.0.0.1"
 NCCL_INTERFACE, GLOO_INTERFACE = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
@@ -72,7 +72,7 @@ def _selected(variable: str, interfaces: dict[str, str]) -> dict[str, str]:
     if not (choice := os.environ.get(variable)):
         return {}
     pattern = choice if variable == NCCL_INTERFACE else f"={choice}"  # gloo takes exact names only
-    return {address: name for address, name in interfaces.items() if _selects(pattern, name)}
+    return {address: name for address, name in interfaces.items() if selects_interface(pattern, name)}
 
 
 def _outward_interfaces() -> dict[str, str]:

@@ -30,8 +30,6 @@ class Patience(Enum):
     TIMEOUT = auto()  # a step: of a model, a collective, a load or a save
     WORK = auto()  # or any use of the CPU or the disk, as by a download or the user's own preprocessing
     FOREVER = auto()  # only a heartbeat, and nothing is logged: for the idle ranks of `run_on_main`
-    IDLE = TIMEOUT
-    UNLIMITED = WORK
 
 
 def timeout_in_force(timeout: float) -> float:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_dsplugin.distributed.channel import name_ranks
 from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.distributed.waiting import name_ranks
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
 from hf_dsplugin.generation.constants import constants
 from hf_dsplugin.generation.engine import Engine

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from hf_dsplugin.distributed import timeline
+from hf_dsplugin.distributed import progress, timeline
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.fast.backends import without_cudnn_attention
 from hf_dsplugin.fast.checks import why_not_stock
@@ -103,6 +103,7 @@ class Generation:
     ds_engine: Engine
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        progress.advance()  # ranks that have finished may be waiting
         engine = vars(self).get("ds_engine")
         if args or (replay := engine and engine.fast_path.replay()) is None:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]

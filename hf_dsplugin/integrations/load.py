@@ -15,14 +15,15 @@ import torch
 from transformers import BitsAndBytesConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as hf_logging
 
+from hf_dsplugin.checkpoint.copies import check_same_copies
 from hf_dsplugin.checkpoint.loading import Loader, install
 from hf_dsplugin.checkpoint.sources import Sources
-from hf_dsplugin.checkpoint.stored import identify, list_tensors
+from hf_dsplugin.checkpoint.stored import list_tensors
 from hf_dsplugin.checkpoint.streaming import Streamer
 from hf_dsplugin.distributed import timeline
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.mesh import Mesh
+from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.randomness import drawing_from, state_for_request
@@ -114,7 +115,7 @@ class Load:
                 | settings
                 | {"tp_size": self._plugin.tp_size}
             )
-            world.channel.patience = Patience.UNLIMITED
+            world.channel.patience = Patience.WORK
             budget = available_bytes(world.device, world.ranks_on_device)
             self._budgets = world.channel.share(min(budget, parse_size(self._settings.max_memory or budget)))
             self._number = world.channel.share(next(_load_numbers))[0]  # what the ranks call the model
@@ -161,7 +162,8 @@ class Load:
         if world.size > 1:
             config = {f"config.{k}": v for k, v in model.config.to_dict().items() if k not in _LOCAL_CONFIG_KEYS}
             attention = model.config._attn_implementation
-            world.channel.agree({"the checkpoint": identify(stored), "attn_implementation": attention} | config)
+            world.channel.agree({"attn_implementation": attention} | config)
+            check_same_copies(world.channel, sorted({tensor.path for tensor in stored.values()}))
         apply_dtype_plan(model, load_config.dtype_plan)
         unquantized = make_plan(model, {}, found=Survey())  # for names and shapes, whatever the split
         stored = under_model_names(stored, model, unquantized, load_config.weight_mapping)
@@ -207,7 +209,7 @@ class Load:
             bar.update(nbytes)
 
         with (
-            group.call(timeout, Patience.UNLIMITED),
+            group.call(timeout, Patience.WORK),
             hf_logging.tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as bar,
             streamer.reporting(on_progress),
         ):

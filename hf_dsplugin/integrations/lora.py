@@ -7,7 +7,6 @@ slice, one factor is cut as it is used, and backward puts its gradient together 
 import contextlib
 import dataclasses
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from peft.tuners import lora, tuners_utils
 from peft.utils import other, save_and_load
 from torch import Tensor, nn
 
+from hf_dsplugin.checkpoint.replacing import replacing
 from hf_dsplugin.distributed.following import together
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
@@ -170,16 +170,12 @@ def _adapter_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 @override(PeftModel, engines_in)
 class _Whole:
     def save_pretrained(self: Any, stock: Stock, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        """Every rank may call it, or only one: each file appears whole, and all write the same."""
-        folder = Path(save_directory)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
-            with contextlib.suppress(FileNotFoundError):  # PEFT updates a model card that is there
-                shutil.copy(folder / "README.md", draft)
-            stock(draft, *args, **kwargs)
-            for file in [path for path in Path(draft).rglob("*") if path.is_file()]:
-                (target := folder / file.relative_to(draft)).parent.mkdir(exist_ok=True)
-                file.replace(target)
+        """Every rank may call it, or only one: all write the same, and take turns to put it in place."""
+        with replacing(Path(save_directory)) as draft:
+            if kwargs.get("is_main_process", True):
+                with contextlib.suppress(FileNotFoundError):  # PEFT updates a model card that is there
+                    shutil.copy(Path(save_directory, "README.md"), draft)
+            stock(str(draft), *args, **kwargs)
 
 
 def _prepare_for_kbit(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from transformers.utils import logging as hf_logging
 
 from hf_dsplugin.checkpoint.replacing import replacing, weight_files
 from hf_dsplugin.checkpoint.writing import write_safetensors
-from hf_dsplugin.distributed.channel import Patience
+from hf_dsplugin.distributed.waiting import Patience
 from hf_dsplugin.distributed.world import join
 from hf_dsplugin.errors import CheckpointError, RankError, UnsupportedError
 from hf_dsplugin.generation.engine import Engine
@@ -82,7 +82,7 @@ def _on_every_rank(model: Any, name: str, writes: bool) -> Iterator[None]:
             world.channel.agree({"the call": name, "the model": engine.number, "its dtype": model.dtype})
     except RankError as error:
         raise RankError(f"{advice}. If the others come later, put a barrier first. ({error})") from None
-    with world.channel.call(engine.timeout, Patience.UNLIMITED):
+    with world.channel.call(engine.timeout, Patience.WORK):
         if not any(world.channel.share(writes)):
             raise UnsupportedError("Only rank 0 writes, and it was given is_main_process=False.")
         yield
@@ -97,11 +97,11 @@ def _save_together(model: Any, folder: Path | None, stock: Callable[..., None], 
     if engine.group.dp_rank and not (engine.pager and engine.pager.gatherer.group.size > 1):
         return  # the first replica has all that it needs
 
-    with engine.together(), engine.group.call(engine.timeout, Patience.UNLIMITED), contextlib.ExitStack() as stack:
+    with engine.together(), engine.group.call(engine.timeout, Patience.WORK), contextlib.ExitStack() as stack:
         engine.group.meet(None)
         stack.enter_context(engine.weights(0))
         if engine.pager:
-            engine.pager.gatherer.group.channel.patience = Patience.UNLIMITED  # rank 0 may have a slow disk
+            engine.pager.gatherer.group.channel.patience = Patience.WORK  # rank 0 may have a slow disk
         state = model.state_dict() if options["state_dict"] is None else options["state_dict"]
         wholes = Wholes(model, engine, state, model._keys_to_ignore_on_save or ())
         if folder is None:

@@ -1,5 +1,6 @@
 """A model's weights in a checkpoint of Trainer's or Accelerator's, whatever wraps it."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
+from hf_dsplugin.checkpoint.replacing import replacing
 from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.integrations.weights import under_model_names
 from hf_dsplugin.training import checkpoints
@@ -30,9 +32,10 @@ def save_weights(
     elif max_shard_size:
         raise UnsupportedError(f"max_shard_size is not supported for a {type(model).__name__}, which gets one file.")
     else:
-        checkpoints.save_module(model, folder, writes)
-        if writes and isinstance(model, PreTrainedModel):
-            model.config.save_pretrained(folder)
+        with replacing(folder) if writes else contextlib.nullcontext() as draft:
+            checkpoints.save_module(model, folder, writes)
+            if draft and isinstance(model, PreTrainedModel):
+                model.config.save_pretrained(draft)
 
 
 def load_weights(model: Any, folder: Path) -> None:

@@ -120,7 +120,7 @@ class _Training:
             return stock(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
-        # Stock's own collectives follow, which have no deadline of ours and can't say who is missing.
+        """A callback may have told only some ranks to log, evaluate, save or stop."""
         replicas = replicas_of(self.accelerator)
         plans = ("should_log", "should_evaluate", "should_save", "should_training_stop", "should_epoch_stop")
         with replicas.in_job("the end of a training step"):

@@ -131,7 +131,7 @@ def _network(node: Node, nodes: int) -> Iterator[Finding]:
     outward = [entry for entry in node["interfaces"] if entry["name"] != "lo"]
     names, chosen = [entry["name"] for entry in outward], node["settings"].get("NCCL_SOCKET_IFNAME", "")
     cure = "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the interface that leads to the other nodes."
-    if chosen and not any(_selects(chosen, entry["name"]) for entry in node["interfaces"]):
+    if chosen and not any(selects_interface(chosen, entry["name"]) for entry in node["interfaces"]):
         text = f"NCCL_SOCKET_IFNAME={chosen} matches no interface that is up ({_listed(names)})."
         yield Finding("warning", "interface", text, cure if nodes > 1 else "Unset it.")
     for name in filter(None, node["settings"].get("GLOO_SOCKET_IFNAME", "").split(",")):
@@ -147,7 +147,7 @@ def _network(node: Node, nodes: int) -> Iterator[Finding]:
         yield Finding("note", "network", text, "Keep tp_size within a node: quantize, if that makes the model fit.")
 
 
-def _selects(setting: str, name: str) -> bool:
+def selects_interface(setting: str, name: str) -> bool:
     """NCCL's syntax: prefixes, or after `=` whole names; `^` excludes them."""
     listed = setting.removeprefix("^")
     words = tuple(listed.removeprefix("=").split(","))

@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any, Protocol
 
-from hf_dsplugin.distributed.channel import Patience
 from hf_dsplugin.distributed.following import refuse_other_business
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
@@ -65,7 +64,6 @@ class Gatherer:
         if offers:
             refuse_other_business(self.group, offers)
             self._compare_histories()
-        self.group.channel.patience = Patience.IDLE  # the others may generate for as long as they like
         self.pause(None)
 
     def pause(self, name: str | None) -> None:

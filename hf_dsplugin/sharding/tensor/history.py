@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hf_dsplugin.distributed.channel import name_ranks
 from hf_dsplugin.distributed.group import Group
+from hf_dsplugin.distributed.waiting import name_ranks
 from hf_dsplugin.errors import DisagreementError
 from hf_dsplugin.sharding.sketch import sketch
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hf_dsplugin.distributed.buckets import copy_from_first
-from hf_dsplugin.distributed.channel import name_ranks
+from hf_dsplugin.distributed.waiting import name_ranks
 from hf_dsplugin.distributed.world import join
 from hf_dsplugin.errors import DisagreementError, UnsupportedError
 from hf_dsplugin.sharding.sketch import ranks_that_differ, sketch
