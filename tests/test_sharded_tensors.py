@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import nn
 
 from hf_dsplugin import DSPlugin, DSPluginError, local_shard, why_not_fast
@@ -18,7 +19,7 @@ from tests.layouts import LAYOUTS, TRAINABLE, ours_and_stock, under
 from tests.models import DEVICE, assert_close, assert_generates_as_stock, checkpoint, prompts
 from tests.ranks import on_ranks
 from tests.sweep import tiny_checkpoint
-from tests.training import assert_same, batch, loaded, plugin_for, weights_of
+from tests.training import assert_same, batch, loaded, plugin_for, shared_folder, weights_of
 
 
 def noise(like):
@@ -274,7 +275,13 @@ def test_elementwise_work_needs_no_traffic(rank, world, layout):
 def test_a_state_dict_can_be_saved_and_loaded(rank, world, layout):
     ours, stock = ours_and_stock("deep", layout)
     torch.save(ours.state_dict(), file := io.BytesIO())
+    (folder := shared_folder()).mkdir(exist_ok=True)
+    accelerator = Accelerator(ds_plugin=plugin_for(**LAYOUTS[layout][1]))
+    accelerator.save(ours.state_dict(), folder / "state.pt")
+    accelerator.wait_for_everyone()
+    assert not ours.lm_head.weight.numpy(force=True).flags.writeable  # a write to it would be lost
     for saved in (
+        torch.load(folder / "state.pt", weights_only=True),
         torch.load(io.BytesIO(file.getvalue()), weights_only=True),
         safetensors.torch.load(safetensors.torch.save(ours.state_dict())),
     ):

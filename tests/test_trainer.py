@@ -261,6 +261,9 @@ def test_what_is_refused(rank):
     ]:
         with pytest.raises(DSPluginError, match=cause), patch.dict(os.environ):  # torch_compile leaves a mark there
             trainer_for(model, plugin, folder, **options).train()
+    (sampling := trainer_for(model, plugin, folder)).args.num_generations = 8  # as in GRPO's arguments
+    with pytest.raises(DSPluginError, match="num_generations"):
+        sampling.train()
     with pytest.raises(DSPluginError, match=r"tp_size=2.*from_pretrained"):
         trainer_for(loaded("llama", False), plugin, folder)
     with pytest.raises(DSPluginError, match=r"zero_stage=3.*from_pretrained"):

@@ -1,5 +1,7 @@
 """TRL's trainers, which read the head's weight and scale their own losses, beside one stock process."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from datasets import Dataset
@@ -48,7 +50,7 @@ def data(method, seed):
     return Dataset.from_dict(dict(zip(columns, texts, strict=False)))
 
 
-def train(method, lora, plugin, folder):
+def train(method, lora, plugin, folder, evaluates=True):
     auto_class = AutoModelForSequenceClassification if method == "Reward" else AutoModelForCausalLM
     path = saved("scorer", lambda folder: save(with_one_score(), folder)) if method == "Reward" else "llama"
     model, given, options = loaded(path, plugin, auto_class), {}, {}
@@ -78,7 +80,8 @@ def train(method, lora, plugin, folder):
     trainer = getattr(trl, f"{method}Trainer")(model, **given, args=arguments, **datasets, processing_class=tokenizer())
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    trainer.evaluate()
+    if evaluates:
+        trainer.evaluate()
     assert bool(trainer.ds_plugin) == bool(plugin)
     logged = {key: torch.tensor([float(e[key]) for e in trainer.state.log_history if key in e]) for key in LOGGED}
     return logged, weights_of(model), weights_of(given["ref_model"].requires_grad_()) if given else {}
@@ -104,8 +107,19 @@ def test_it_trains_as_one_stock_process(rank, world, tp_size, stage, method, lor
 
 @on_ranks(2)
 def test_replicas_may_score_different_numbers_of_tiles(rank):
-    from unittest.mock import patch
-
     expected = in_one_process("trl-SFT-False", lambda folder: train("SFT", False, False, folder))
     with patch("trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE", 7 + 50 * rank):
         assert_same(train("SFT", False, plugin_for(1, 3), shared_folder()), expected)
+
+
+@on_ranks(2)
+def test_a_trainer_that_gathers_by_rank_gets_the_right_scale(rank):
+    class ByRank(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(**inputs, fused_lm_head=True)
+            tokens = self.accelerator.gather(output.label_mask.sum()).sum() / self.accelerator.num_processes
+            return -output.log_probs.sum() / tokens
+
+    with patch.object(trl, "SFTTrainer", ByRank):
+        expected = in_one_process("trl-by-rank", lambda folder: train("SFT", False, False, folder, evaluates=False))
+        assert_same(train("SFT", False, plugin_for(2), shared_folder(), evaluates=False), expected)

@@ -25,7 +25,7 @@ from hf_dsplugin.plugin import DSPlugin
 from hf_dsplugin.settings import launched_with_plugin
 from hf_dsplugin.training import optimizers
 from hf_dsplugin.training.averaging import averager_of, replicate
-from hf_dsplugin.training.placement import is_sharded
+from hf_dsplugin.training.engines import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
 _RIVALS = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin")
@@ -36,6 +36,7 @@ trainers_plugin: ContextVar[Any] = ContextVar("ds_plugin", default=None)  # whil
 
 Accelerator.ds_plugin = None
 Accelerator._ds_evaluates = False  # while Trainer evaluates or predicts
+Accelerator._ds_gathers_by_rank = False  # and not by replica
 Accelerator._ds_hides_layout = False  # from stock code that would shard the model, or undo repeats, by itself
 
 

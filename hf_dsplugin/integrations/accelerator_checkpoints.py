@@ -10,6 +10,7 @@ from accelerate import accelerator as accelerator_module
 from accelerate import checkpointing
 from accelerate.accelerator import Accelerator
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_dsplugin.checkpoint.copies import check_same_copies, tensor_files
 from hf_dsplugin.checkpoint.replacing import DRAFT, remove, replacing
@@ -17,8 +18,9 @@ from hf_dsplugin.errors import CheckpointError, UnsupportedError
 from hf_dsplugin.integrations import schedules, states
 from hf_dsplugin.integrations.accelerator import replicas_of
 from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced, replaced_for
+from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, full_tensor
 from hf_dsplugin.training import checkpoints
-from hf_dsplugin.training.placement import is_sharded
+from hf_dsplugin.training.engines import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
 _MIXED = ".mixed-state"  # releases up to 0.2 left it in a folder that had files of two states
@@ -63,8 +65,16 @@ class _Saving:
         if not is_sharded(model):
             return stock(model, *args, **kwargs)
         with replicas_of(self).everyone("get_state_dict"):
-            placed = checkpoints.placed_tensors(model)
-            return {name: checkpoints.whole_value(placed[name]).to("cpu", copy=True) for name in placed}
+            return {name: full_tensor(tensor).to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+
+    def save(self: Any, stock: Stock, obj: Any, *args: Any, **kwargs: Any) -> None:
+        """Only the main process writes, and it needs the other ranks for a sharded tensor."""
+        sharded = [leaf for leaf in tree_leaves(obj) if isinstance(leaf, ShardedTensor)]
+        if self.is_main_process or self.project_configuration.save_on_each_node:
+            stock(tree_map_only(ShardedTensor, ShardedTensor.to_host, obj) if sharded else obj, *args, **kwargs)
+            return
+        for tensor in sharded:
+            full_tensor(tensor.detach())
 
     def save_model(self: Any, stock: Stock, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         if is_sharded(model):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,10 +34,12 @@ def holds_only_tensors(data: Any) -> bool:
 class _Collectives:
     def gather(self: Any, stock: Stock, tensor: Any) -> Any:
         with (replicas := replicas_of(self)).call("gather"):
-            return _each_tensor(replicas.gather, tensor)
+            return _each_tensor(partial(replicas.gather, by_rank=self._ds_gathers_by_rank), tensor)
 
     def gather_for_metrics(self: Any, stock: Stock, input_data: Any, use_gather_object: bool = False) -> Any:
         state, replicas = self.gradient_state, replicas_of(self)
+        if self._ds_gathers_by_rank and holds_only_tensors(input_data):
+            return self.gather(input_data)
         real = slice(state.remainder if state.end_of_dataloader and state.remainder > 0 else None)
         with replicas.call("gather_for_metrics") as group:
             if not any(group.channel.share(use_gather_object or not holds_only_tensors(input_data))):

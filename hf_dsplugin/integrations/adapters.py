@@ -8,7 +8,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from hf_dsplugin.checkpoint.stored import list_tensors
 from hf_dsplugin.integrations.patching import Stock, override, replaced
-from hf_dsplugin.training.placement import is_sharded
+from hf_dsplugin.training.engines import is_sharded
 
 _LOAD_ADAPTER = inspect.signature(PeftAdapterMixin.load_adapter)
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from hf_dsplugin.training import optimizers
 from hf_dsplugin.training.averaging import average_after_backward
 from hf_dsplugin.training.backward import Backward, run_backward
-from hf_dsplugin.training.placement import sharded_engines
+from hf_dsplugin.training.engines import sharded_engines
 
 
 @cache

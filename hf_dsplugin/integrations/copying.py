@@ -10,7 +10,7 @@ from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.service import service_of
 from hf_dsplugin.integrations.autograd import watch_training
 from hf_dsplugin.sharding.mixins import copying_model, shallow_copy, stock_state, unmixed
-from hf_dsplugin.training.placement import sharded_engines
+from hf_dsplugin.training.engines import sharded_engines
 
 
 def attach(model: Any, engine: Engine) -> None:

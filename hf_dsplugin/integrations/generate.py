@@ -87,11 +87,6 @@ def _why_not_decoded(model: Any, config: GenerationConfig, kwargs: dict[str, Any
     )
 
 
-def _like_stock(name: str) -> Callable[[Any], Any]:
-    """Gives an override stock's signature, which `generate` reads. A release may have no such private method."""
-    return wraps(getattr(GenerationMixin, name)) if hasattr(GenerationMixin, name) else lambda method: method
-
-
 def _for(variable: ContextVar[Any], model: Any) -> Any:
     owner, value = variable.get() or (None, None)
     return value if owner is model else None
@@ -249,11 +244,11 @@ class Generation:
             _turn.reset(token)
             self.generation_config = own_defaults
 
-    @_like_stock("_sample")
+    @wraps(GenerationMixin._sample)
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._ds_loop(super()._sample, *args, **kwargs)  # type: ignore[misc]
 
-    @_like_stock("_assisted_decoding")
+    @wraps(GenerationMixin._assisted_decoding)
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._ds_loop(super()._assisted_decoding, *args, **kwargs)  # type: ignore[misc]
 

@@ -36,7 +36,7 @@ from hf_dsplugin.sharding.mixins import mix_in
 from hf_dsplugin.sharding.scope import is_shared
 from hf_dsplugin.sharding.shard import Shard
 from hf_dsplugin.sharding.tensor.sharded import full_tensor
-from hf_dsplugin.training.placement import engines_in, sharded_engines
+from hf_dsplugin.training.engines import engines_in, sharded_engines
 from hf_dsplugin.zero3.weights import PagedTensor
 
 _QUANTIZED = Int8Linear | FourBitLinear

@@ -6,7 +6,7 @@ from torch import nn
 
 from hf_dsplugin.errors import SettingError
 from hf_dsplugin.plugin import DSPlugin
-from hf_dsplugin.training.placement import engines_in, sharded_engines
+from hf_dsplugin.training.engines import engines_in, sharded_engines
 
 
 def check_loaded_with(plugin: DSPlugin, model: nn.Module) -> None:

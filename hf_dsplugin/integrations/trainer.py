@@ -1,6 +1,5 @@
 """Gives `Trainer` its `ds_plugin` argument. Its Accelerator does most of the work."""
 
-import contextlib
 import inspect
 from functools import wraps
 from typing import Any
@@ -19,7 +18,7 @@ from hf_dsplugin.integrations.matching import check_layout, check_loaded_with
 from hf_dsplugin.integrations.patching import Stock, override, replace_in_place, replaced
 from hf_dsplugin.integrations.trainer_checkpoints import checkpoint_to_resume
 from hf_dsplugin.plugin import DSPlugin
-from hf_dsplugin.training.placement import engines_in, is_sharded, sharded_engines
+from hf_dsplugin.training.engines import engines_in, is_sharded, sharded_engines
 
 Trainer.ds_plugin = None
 
@@ -80,9 +79,8 @@ def _validate_quantization(stock: Stock, model: Any) -> None:
         stock(model)
 
 
-def _counting_tokens_once(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """TRL's trainers divide the tokens that they gather by this attribute, for the same reason."""
-    return replaced(trainer, _tp_size=1) if "_tp_size" in vars(trainer) else contextlib.nullcontext()
+def _is_from_trl(trainer: Any) -> bool:
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
 
 
 @override(Trainer, lambda trainer: is_sharded(trainer.model))
@@ -116,7 +114,8 @@ class _Training:
             return stock(*args, **kwargs)
 
     def training_step(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        with _counting_tokens_once(self):
+        """TRL's losses expect every rank's rows from a gather, and divide by the repeats themselves."""
+        with replaced(self.accelerator, _ds_gathers_by_rank=_is_from_trl(self)):
             return stock(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:

@@ -19,7 +19,7 @@ from hf_dsplugin.integrations import states
 from hf_dsplugin.integrations.accelerator import replicas_of
 from hf_dsplugin.integrations.patching import Stock, override, replaced_for
 from hf_dsplugin.training import checkpoints
-from hf_dsplugin.training.placement import engines_in, is_sharded
+from hf_dsplugin.training.engines import engines_in, is_sharded
 
 _PREFIX = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-"
 _PROGRESS_NAME = "ds_plugin.json"

@@ -6,7 +6,7 @@ from accelerate.utils.modeling import is_peft_model
 
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
-from hf_dsplugin.training.placement import is_sharded
+from hf_dsplugin.training.engines import is_sharded
 from hf_dsplugin.training.replicas import Replicas
 
 _SPLITS_ITSELF = "the plugin splits the model itself"
@@ -38,6 +38,8 @@ def check_training(arguments: Any, model: Any, replicas: Replicas) -> None:
         refuse("even_batches=False", "every replica takes part in every step")
     if replicas.peers.size > 1 and getattr(arguments, "train_sampling_strategy", None) == "batch_rebalance":
         refuse('train_sampling_strategy="batch_rebalance"', "it gives the ranks of a TP group different batches")
+    if replicas.peers.size > 1 and hasattr(arguments, "num_generations"):
+        refuse("With tp_size > 1, num_generations", "TRL would count each rank of a TP group as another sample")
     if is_sharded(model) and arguments.use_liger_kernel:
         refuse("use_liger_kernel", "it replaces the layers that compute with a rank's part of a weight")
     has_adapters = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)

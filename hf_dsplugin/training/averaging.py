@@ -14,7 +14,7 @@ from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.randomness import seed_alike
 from hf_dsplugin.sharding.tensor.sharded import ShardedTensor, local_shard
-from hf_dsplugin.training.placement import engines_in
+from hf_dsplugin.training.engines import engines_in
 from hf_dsplugin.training.replicas import Replicas
 
 _averagers: weakref.WeakKeyDictionary[nn.Module, "Averager"] = weakref.WeakKeyDictionary()

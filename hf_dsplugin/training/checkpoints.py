@@ -30,7 +30,7 @@ _QUANTIZED = Int8Linear | FourBitLinear
 
 def _write(tensors: Mapping[str, Tensor], path: Path | None) -> None:
     """One whole tensor at a time. Without a path, only joins in."""
-    wholes = ((name, whole_value(tensor)) for name, tensor in tensors.items())
+    wholes = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
     if path is None:
         for _ in wholes:
             pass
@@ -53,10 +53,6 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"Can't read {path}: {error}") from None
 
 
-def placed_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return model.state_dict()
-
-
 def save_module(model: nn.Module, folder: Path, writes: bool) -> None:
     """For a module of the user's own: its `state_dict` as `model.safetensors`, with a tied tensor under one name."""
     if any(isinstance(module, _QUANTIZED) for module in model.modules()):
@@ -65,10 +61,6 @@ def save_module(model: nn.Module, folder: Path, writes: bool) -> None:
     first_names = {id(tensor): name for name, tensor in reversed(state.items())}
     with replacing(folder, None) if writes else contextlib.nullcontext() as draft:
         _write({name: state[name] for name in reversed(first_names.values())}, draft and draft / "model.safetensors")
-
-
-def whole_value(tensor: Tensor) -> Tensor:
-    return full_tensor(tensor.detach())
 
 
 @torch.no_grad()

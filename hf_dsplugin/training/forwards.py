@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hf_dsplugin.errors import UnsupportedError
 from hf_dsplugin.generation.engine import Engine
 from hf_dsplugin.generation.heads import caches_in
 from hf_dsplugin.generation.service import Forward, service_of
@@ -42,7 +43,8 @@ def differentiably(engine: Engine, forward: Callable[..., Any], /, *args: Any, *
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     group, first, given = engine.group, next_node(), _edges((args, kwargs))
-    token = shown_to_hooks.set(shown := [])
+    shown: list[Any] = []
+    token = shown_to_hooks.set(shown)
     try:
         with engine.pager.recall.saving_notes() if engine.pager else contextlib.nullcontext():
             output = forward(*args, **kwargs)
@@ -54,7 +56,8 @@ def differentiably(engine: Engine, forward: Callable[..., Any], /, *args: Any, *
         mark(Recorded(engine, service_of(group).latest), [*results, *(GradientEdge(node, 0) for node in shown)], first)
         return output
     recorded = Recorded(engine, None, [edge.node for edge in given])
-    for node in {edge.node for edge in results} - set(recorded.earlier):
+    made: set[Any] = {edge.node for edge in results} - set(recorded.earlier)
+    for node in made:
         if not hasattr(node, "variable"):
             node.metadata[parts.MARK] = recorded, True
     return output

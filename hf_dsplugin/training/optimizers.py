@@ -13,7 +13,7 @@ from hf_dsplugin.sharding.tensor import history
 from hf_dsplugin.sharding.tensor.placement import all_together
 from hf_dsplugin.sharding.tensor.sharded import ShardedTensor
 from hf_dsplugin.training.averaging import settle_gradients
-from hf_dsplugin.training.placement import sharded_engines
+from hf_dsplugin.training.engines import sharded_engines
 
 _ELEMENTWISE = ("AdamW", "Adam", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
 _TAKE_ADDRESSES = ("bitsandbytes", "apex", "deepspeed", "torchao")  # their kernels read a weight's memory

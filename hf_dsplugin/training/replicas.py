@@ -76,14 +76,18 @@ class Replicas:
         with self.in_job(name, Patience.WORK):
             pass
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """Inside `call`. The replicas' rows in order, however many each has."""
+    def gather(self, tensor: Tensor, by_rank: bool = False) -> Tensor:
+        """Inside `call`. The replicas' rows in order, however many each has; `by_rank`, once for each of its ranks."""
         group, rows = self.counterparts, torch.atleast_1d(tensor.detach())
         shapes = self._shapes(rows, 0, "gather")
         data = rows.to(group.device).contiguous().view(-1).view(torch.uint8)  # a transport knows only some dtypes
         sizes = [torch.Size(shape).numel() * rows.itemsize for shape in shapes]
         whole = joined(group, data, Shard.of_widths(sizes), 0) if any(sizes) else data
-        return whole.view(rows.dtype).view(sum(shape[0] for shape in shapes), *rows.shape[1:]).to(tensor.device)
+        whole = whole.view(rows.dtype).view(sum(shape[0] for shape in shapes), *rows.shape[1:]).to(tensor.device)
+        if not by_rank:
+            return whole
+        parts = whole.split([shape[0] for shape in shapes])
+        return torch.cat([parts[self.mesh.dp_rank(rank)] for rank in range(self.world.size)])
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Inside `call`. Each replica's value."""
