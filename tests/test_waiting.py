@@ -15,7 +15,7 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, pipeline
 
@@ -90,6 +90,21 @@ def barrier(rank, folder):
     return block if rank else accelerator.wait_for_everyone
 
 
+def barrier_of_a_library(rank, folder):
+    Accelerator(ds_plugin=DSPlugin(1))
+    return block if rank else PartialState().wait_for_everyone
+
+
+def main_process_first(rank, folder):
+    arguments = trainer_for(loaded("llama", plugin := DSPlugin(2)), plugin, folder).args
+
+    def prepare_data():
+        with arguments.main_process_first():
+            pass
+
+    return block if rank else prepare_data
+
+
 def start_of_an_epoch(rank, folder):
     loader = Accelerator(ds_plugin=DSPlugin(1)).prepare(DataLoader(range(8), shuffle=True))
     return block if rank else lambda: list(loader)
@@ -144,6 +159,8 @@ def _wait_for_a_stuck_rank(rank, situation, folder):
         stalled_download,
         stalled_save,
         barrier,
+        barrier_of_a_library,
+        main_process_first,
         start_of_an_epoch,
         trainers_log,
         waiting_for_each_other,

@@ -54,6 +54,7 @@ class World:
         self.rank, self.size = rendezvous.rank_and_size()
         self.device = _pick_device(self.rank)
         self.route = routes_for(self.device.type)[0]
+        self.timeout = timeout  # of the latest plugin in use, for a wait that belongs to none
         self.latest_tp_size: int | None = None
         self.main_runs_alone = False  # inside `run_on_main`
         self._links: dict[int, Link] = {}
@@ -225,5 +226,11 @@ def join(timeout: float) -> World:
     global _world
     with _joining:
         _world = _world or World(timeout)
+        _world.timeout = timeout
         _world.prepare(timeout)
+    return _world
+
+
+def joined_world() -> World | None:
+    """None in a program that has yet to use a plugin."""
     return _world

@@ -19,6 +19,7 @@ _PATCHES: list[tuple[str, ...]] = [
     ("accelerate.accelerator", "accelerator", "Accelerator.__init__", "Accelerator.prepare_model"),
     ("accelerate.accelerator", "accelerator_collectives", "Accelerator.__init__"),
     ("accelerate.accelerator", "accelerator_checkpoints", "Accelerator.save_state", "Accelerator.load_state"),
+    ("accelerate.accelerator", "accelerator_barrier"),
     ("accelerate.accelerator", "accelerator_timeout", "Accelerator.__init__"),
     ("transformers.integrations.peft", "adapters", "PeftAdapterMixin.load_adapter"),
     ("transformers.pipelines", "pipeline", "pipeline", "Pipeline.__init__"),

@@ -13,7 +13,7 @@ from hf_dsplugin.distributed.following import together
 from hf_dsplugin.distributed.group import Group
 from hf_dsplugin.distributed.mesh import Mesh
 from hf_dsplugin.distributed.waiting import Patience
-from hf_dsplugin.distributed.world import World
+from hf_dsplugin.distributed.world import World, joined_world
 from hf_dsplugin.errors import DisagreementError, RankError, UnsupportedError
 from hf_dsplugin.sharding.collectives import joined
 from hf_dsplugin.sharding.shard import Shard
@@ -125,3 +125,10 @@ class Replicas:
     def _refuse_alone(self, name: str) -> None:
         if self.world.main_runs_alone:
             raise UnsupportedError(f"Every rank takes part in {name}, so it can't be done inside run_on_main.")
+
+
+def barrier(name: str) -> None:
+    """Of all ranks, for a library's wait that has no plugin at hand."""
+    world = joined_world()
+    assert world is not None
+    Replicas(world, 1, world.timeout).wait(name)
