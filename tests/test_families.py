@@ -301,7 +301,7 @@ def test_a_user_registers_a_family(rank):
         example = Path(__file__).parent.parent.joinpath("docs/families.md").read_text().split("```python")[1]
         exec(example.split("```")[0], {})
         model = AutoModelForCausalLM.from_pretrained(checkpoint("ctrl"), ds_plugin=DSPlugin(2))
-        assert model.transformer.h[0].multi_head_attention.Wq.weight.shape == (32, 64)
+        assert local_shard(model.transformer.h[0].multi_head_attention.Wq.weight).shape == (32, 64)
         assert_generates_as_stock(model, stock("ctrl"), **call)
 
         hf_dsplugin.register_family("ctrl", {"ffn.0": "mlp_in", "ffn.2": "mlp_out"} if rank else {"Wq": "gathered"})

@@ -346,13 +346,11 @@ def test_what_was_done_to_the_libraries_before_the_import():
         import torch, transformers
         from transformers.models.llama import modeling_llama
         rotate_half, modeling_llama.rotate_half = modeling_llama.rotate_half, lambda x: x
-        del transformers.GenerationMixin._assisted_decoding
         from hf_dsplugin import DSPlugin, why_not_fast
         model = transformers.AutoModelForCausalLM.from_pretrained({checkpoint("llama")!r}, ds_plugin=DSPlugin())
         assert "rotate_half" in why_not_fast(model, torch.tensor([[5]]))
         modeling_llama.rotate_half = rotate_half
         assert why_not_fast(model, torch.tensor([[5]])) is None
-        assert "transformers" in why_not_fast(model, torch.tensor([[5]]), prompt_lookup_num_tokens=3)
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=120)
 

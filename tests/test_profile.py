@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from hf_dsplugin import DSPlugin, DSPluginError, profile, why_not_fast
+from hf_dsplugin import DSPlugin, DSPluginError, local_shard, profile, why_not_fast
 from hf_dsplugin.distributed.timeline import Mark, Meeting, Traffic
 from hf_dsplugin.profiling.accounting import PARTS, Spent, account
 from hf_dsplugin.profiling.advice import advise
@@ -106,7 +106,7 @@ def test_collectives_and_bytes_are_counted(rank, tmp_path, fast):
 
     own = report.ranks[rank]
     assert (own.phases["decode"].forwards, own.phases["decode"].rows) == (STEPS, 3 * STEPS)
-    assert own.model.step_bytes == sum(parameter.nbytes for parameter in model.parameters())
+    assert own.model.step_bytes == sum(local_shard(parameter).nbytes for parameter in model.parameters())
     assert own.decoding["collectives_per_token"] >= 5 and own.decoding["bytes_per_token"] > 5 * 72 * 4  # the sums
     if ON_GPU:
         events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

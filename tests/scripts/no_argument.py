@@ -13,7 +13,7 @@ def describe(model):
     return {
         "plugin": hf_dsplugin.why_not_fast(model, torch.tensor([[5]])) is None,
         "dtype": str(model.model.layers[0].mlp.up_proj.weight.dtype),
-        "rows": len(model.model.layers[0].mlp.up_proj.weight),
+        "rows": len(hf_dsplugin.local_shard(model.model.layers[0].mlp.up_proj.weight)),
         "tokens": model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=8).tolist(),
     }
 
