@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
 from hf_dsplugin.fast.checks import why_not_at_length, why_overridden, why_patched
@@ -92,8 +91,6 @@ def _has_valid_lookup(config: GenerationConfig) -> bool:
 def _why_not_our_loop(model: Any, is_assisted: bool) -> str | None:
     """What the user has changed of the code that our loop stands in for."""
     loop = "_assisted_decoding" if is_assisted else "_sample"
-    if not hasattr(GenerationMixin, loop):
-        return f"transformers {transformers.__version__} has no `GenerationMixin.{loop}`, as 5.17 to 5.27 do"
     methods = (loop, *_STEP_INPUTS)
     return why_overridden(model, methods) or why_patched(KNOWN_CALLABLES, "__call__")
 

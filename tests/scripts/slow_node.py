@@ -8,6 +8,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, modeling_utils
 
+from hf_dsplugin import local_shard
 from hf_dsplugin.distributed import waiting
 from tests.scripts import report
 
@@ -30,4 +31,4 @@ waiting.LOG_AFTER_SECONDS = 2
 modeling_utils._get_resolved_checkpoint_files = download
 model = AutoModelForCausalLM.from_pretrained(name)
 tokens = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=8)
-report(files=files, tokens=tokens.tolist(), rows=len(model.model.layers[0].mlp.up_proj.weight))
+report(files=files, tokens=tokens.tolist(), rows=len(local_shard(model.model.layers[0].mlp.up_proj.weight)))
