@@ -59,6 +59,8 @@ class World:
         self.main_runs_alone = False  # inside `run_on_main`
         self._links: dict[int, Link] = {}
         self._channels: dict[str, Channel] = {}
+        self._early: dict[str, list[tuple[int, Header, bytes]]] = {}  # for channels that a peer opened first
+        self._delivering = threading.Lock()
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._store: dist.Store | None = None
         self._address, self._is_prepared = network.LOOPBACK, False
@@ -144,7 +146,6 @@ class World:
             network.check_interface(network.NCCL_INTERFACE if self.route.can_capture else network.GLOO_INTERFACE)
 
     def _group(self, axis: str, ranks: tuple[int, ...], mesh: Mesh) -> Group:
-        """Messages for a new group are dropped until all its ranks have it: exchange on `channel` before using it."""
         if (axis, ranks) not in self._groups:
             channel = self._open_channel(f"{axis}{len(ranks)}-{ranks[0]}", ranks)
             one_node = len({self.nodes[rank] for rank in ranks}) == 1
@@ -153,8 +154,11 @@ class World:
         return self._groups[axis, ranks]
 
     def _open_channel(self, name: str, ranks: tuple[int, ...]) -> Channel:
-        self._channels[name] = Channel(name, self.rank, ranks, self._links, self._progress.idle)
-        return self._channels[name]
+        with self._delivering:
+            channel = self._channels[name] = Channel(name, self.rank, ranks, self._links, self._progress.idle)
+            for message in self._early.pop(name, ()):
+                channel.receive(*message)
+        return channel
 
     def _share_gpus(self, gpus: int, one_host: bool) -> None:
         os.environ.update(sharing_a_gpu(self.rank, one_host))
@@ -177,8 +181,13 @@ class World:
             idle.stepped, idle.worked, self._asks_about_work[peer] = header["heartbeat"]
         elif header.get("exit"):
             self._exited.add(peer)
-        elif channel := self._channels.get(header["channel"]):
-            channel.receive(peer, header, payload)
+        else:
+            with self._delivering:
+                channel = self._channels.get(header["channel"])
+                if channel is None and ("round" in header or "fault" in header):  # a mere position is sent again
+                    self._early.setdefault(header["channel"], []).append((peer, header, payload))
+            if channel:
+                channel.receive(peer, header, payload)
 
     def _lose(self, peer: int) -> None:
         if peer in self._exited:

@@ -18,7 +18,7 @@ from hf_dsplugin.sharding.dropout import realign
 from hf_dsplugin.sharding.shard import Shard
 
 _in_backward: ContextVar[tuple[Group, ...]] = ContextVar("in_backward", default=())
-shown_to_hooks: ContextVar[list[Any]] = ContextVar("shown_to_hooks")  # the `ToUser` nodes of the running forward
+shown_to_hooks: ContextVar[list[Any]] = ContextVar("shown_to_hooks")  # this forward's `ToUser` nodes and copies
 
 
 def summed(group: Group, partial: Tensor) -> Tensor:
@@ -72,8 +72,9 @@ class ToUser(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: Group) -> Tensor:
         ctx.size = group.size
-        shown_to_hooks.get([]).append(ctx)
-        return whole.clone()
+        copy = whole.clone()
+        shown_to_hooks.get([]).append((ctx, copy))  # in torch 2.11, only the tensor keeps its node alive
+        return copy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:

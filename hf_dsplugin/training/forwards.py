@@ -53,7 +53,8 @@ def differentiably(engine: Engine, forward: Callable[..., Any], /, *args: Any, *
 
     results = _edges((output, caches_in(tree_leaves((args, kwargs)))))
     if group.size > 1:
-        mark(Recorded(engine, service_of(group).latest), [*results, *(GradientEdge(node, 0) for node in shown)], first)
+        results += [GradientEdge(node, 0) for node, copy in shown if copy.requires_grad]
+        mark(Recorded(engine, service_of(group).latest), results, first)
         return output
     recorded = Recorded(engine, None, [edge.node for edge in given])
     made: set[Any] = {edge.node for edge in results} - set(recorded.earlier)
